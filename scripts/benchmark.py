@@ -1,0 +1,138 @@
+#!/usr/bin/env python
+"""wq beside its peers, in one run: whole-command time, peak memory, size and KL.
+
+    python scripts/benchmark.py MODEL --calibration TEXT --text HELD_OUT [--text ...]
+
+Each peer is installed from the package index into an environment of its own, once. Peers get the very token
+windows that wq cuts for itself, and otherwise run with their defaults. Run nothing else meanwhile.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+import venv
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from rich.console import Console
+from rich.table import Table
+
+PEERS = Path(__file__).parent / "peers"
+WQ = [sys.executable, "-m", "wq"]
+PEER_PACKAGES = {"llm-compressor": ["llmcompressor"], "gptqmodel": ["gptqmodel", "optimum"]}
+
+
+def peer_python(name: str, environments: Path) -> Path:
+    folder = environments / name
+    python, installed = folder / "bin" / "python", folder / "installed"
+    if not installed.exists():
+        print(f"Installing {name}", file=sys.stderr)
+        venv.create(folder, with_pip=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *PEER_PACKAGES[name]], check=True, stdout=sys.stderr)
+        installed.touch()
+    return python
+
+
+def peer_version(name: str, python: Path) -> str:
+    code = "import sys, importlib.metadata as m; print(m.version(sys.argv[1]))"
+    return subprocess.check_output([python, "-c", code, PEER_PACKAGES[name][0]], text=True).strip()
+
+
+def measure(command: list, log: Path) -> dict:
+    """Peak memory is the larger of the kernel's figure for one process and the sampled sum over all of them."""
+    environment = {"GPTQMODEL_CPU_WORKERS": "2", **os.environ}
+    start, peak = time.perf_counter(), 0
+    with log.open("w") as sink:
+        child = psutil.Popen(list(map(str, command)), stdout=sink, stderr=sink, env=environment, cwd=log.parent)
+        while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(one.memory_info().rss for one in [child, *child.children(recursive=True)]))
+            time.sleep(0.1)
+    if ended[1]:
+        return {"error": f"failed; see {log}"}
+    largest = ended[2].ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {"seconds": round(time.perf_counter() - start, 1), "peak_bytes": max(peak, largest)}
+
+
+def score(artifact: Path, model: str, texts: list[str]) -> dict:
+    flags = [part for text in texts for part in ("--text", text)]
+    done = subprocess.run([*WQ, "eval", artifact, "--baseline", model, *flags, "--json"], stdout=subprocess.PIPE)
+    result = json.loads(done.stdout)
+    if done.returncode:
+        return {"error": result["error"]}
+    (entry,) = result["artifacts"]
+    return {"bytes": entry["bytes"], "kl": {text: entry["quality"][text]["kl"] for text in texts}}
+
+
+def prepare(args: argparse.Namespace) -> None:
+    """Downloads the model and writes the windows, in a process of its own so that this one stays small."""
+    command = [sys.executable, PEERS / "write_inputs.py", args.model, args.calibration, args.samples, args.seq_len]
+    subprocess.run([*map(str, command), args.work / "inputs.json"], check=True, stdout=sys.stderr)
+    inputs = json.loads((args.work / "inputs.json").read_text())
+    (args.work / "windows.json").write_text(json.dumps(inputs["windows"]))
+    args.group_size = args.group_size or inputs["group_size"]
+
+
+def run_tool(tool: str, args: argparse.Namespace) -> dict:
+    output = args.work / tool
+    shutil.rmtree(output, ignore_errors=True)
+    if tool == "wq":
+        name = "wq gptq"
+        command = [*WQ, "gptq", args.model, "-o", output, "--bits", args.bits, "--group-size", args.group_size]
+        command += ["--calibration", args.calibration, "--samples", args.samples, "--seq-len", args.seq_len]
+    else:
+        python = peer_python(tool, args.environments)
+        name = f"{tool} {peer_version(tool, python)}"
+        script = PEERS / f"run_{tool.replace('-', '_')}.py"
+        command = [python, script.resolve(), args.model, args.work / "windows.json", args.bits, args.group_size, output]
+    print(f"Running {name}", file=sys.stderr)
+    row = {"tool": name, **measure(command, args.work / f"{tool}.log")}
+    return row if "error" in row else row | score(output, args.model, args.text)
+
+
+def print_table(rows: list[dict], texts: list[str]) -> None:
+    table = Table("tool", "time", "peak memory", "size", *(f"KL {Path(text).stem}" for text in texts), box=None)
+    for row in rows:
+        if "error" in row:
+            table.add_row(row["tool"], row["error"])
+            continue
+        sizes = f"{row['peak_bytes'] / 1e9:.2f} GB", f"{row['bytes'] / 1e6:.1f} MB"
+        table.add_row(row["tool"], f"{row['seconds']:.0f} s", *sizes, *(f"{kl:.4f}" for kl in row["kl"].values()))
+    Console(markup=False, width=140).print(table)
+
+
+def absolute_if_local(name: str) -> str:
+    return str(Path(name).resolve()) if Path(name).exists() else name
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", type=absolute_if_local)
+    parser.add_argument("--calibration", type=absolute_if_local, default="builtin")
+    parser.add_argument("--text", type=absolute_if_local, action="append", help="held-out text (default: builtin)")
+    parser.add_argument("--tools", nargs="+", choices=["wq", *PEER_PACKAGES], default=["wq", *PEER_PACKAGES])
+    parser.add_argument("--bits", type=int, default=4)
+    parser.add_argument("--group-size", type=int)
+    parser.add_argument("--samples", type=int, default=128)
+    parser.add_argument("--seq-len", type=int, default=512)
+    parser.add_argument("--work", type=Path, default=Path("build/benchmark"), help="artifacts, logs and results.json")
+    parser.add_argument("--environments", type=Path, default=Path("build/peers"))
+    args = parser.parse_args()
+    args.text = args.text or ["builtin"]
+    args.work, args.environments = args.work.resolve(), args.environments.resolve()
+    args.work.mkdir(parents=True, exist_ok=True)
+
+    prepare(args)
+    rows = [run_tool(tool, args) for tool in args.tools]
+    (args.work / "results.json").write_text(json.dumps(rows, indent=2) + "\n")
+    print_table(rows, args.text)
+    return int(any("error" in row for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

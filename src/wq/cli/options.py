@@ -1,0 +1,30 @@
+"""Options that several commands share. None means that the flag was not given, so the recipe's key holds."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+Source = Annotated[str, Argument(metavar="SOURCE", help="A recipe (by path or name), a model folder or a Hub id.")]
+Output = Annotated[str | None, Option("--output", "-o", metavar="PATH", help="Default: named after the model, here.")]
+Force = Annotated[bool, Option("--force", help="Replace the output, once the new one is verified.")]
+Revision = Annotated[str | None, Option(help="The Hub branch, tag or commit.")]
+MaxKl = Annotated[float | None, Option(help="Exit 3 if the check's KL to the source is above this.")]
+
+Bits = Annotated[int | None, Option(help="2, 3, 4 (the default) or 8.")]
+GroupSize = Annotated[int | None, Option(help="Default: the largest of 128, 64, 32 that fits. -1 is per row.")]
+Sym = Annotated[bool | None, Option("--sym/--asym", help="Symmetric grids, or with zero points.", show_default=False)]
+Ignore = Annotated[list[str] | None, Option(metavar="GLOB", help="Layers to leave as they are. Can be repeated.")]
+Effort = Annotated[str | None, Option(help="How hard the native backend works: fast.")]
+
+Calibration = Annotated[
+    str | None,
+    Option(metavar="DATA", help="builtin (the default), a file, c4, wikitext2, pileval or a Hub data set's id."),
+]
+Samples = Annotated[int | None, Option(help="Calibration windows. Default: 128.")]
+SeqLen = Annotated[int | None, Option(min=2, help="Tokens in a window. Default: 512.")]
+Seed = Annotated[int | None, Option(help="0 (the default) spaces the windows evenly; another seed draws them.")]
+
+TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")]
+Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps. Default: cuda if there is one.")]
+Threads = Annotated[int | None, Option(min=1, help="Default: the cores that this process may use.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object, also for an error.")]

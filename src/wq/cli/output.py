@@ -1,0 +1,50 @@
+"""Keeps stdout for the result and stderr for wq's own words."""
+
+import json
+import logging
+import math
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+from wq import progress
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Libraries print banners and advice, some from native code. WQ_DEBUG=1 shows it all, on stderr."""
+    debug = bool(os.environ.get("WQ_DEBUG"))
+    if not debug:
+        os.environ.setdefault("COMPRESSED_TENSORS_LOG_DISABLED", "true")
+        if not progress.console.is_terminal:
+            os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        logging.disable(logging.ERROR)
+    sys.stdout.flush()
+    saved, sink = os.dup(1), os.dup(2) if debug else os.open(os.devnull, os.O_WRONLY)
+    os.dup2(sink, 1)
+    # Never closed: libraries keep the stream that they saw at import, and write to it at exit.
+    stream = os.fdopen(sink, "w")
+    try:
+        with redirect_stdout(stream), warnings.catch_warnings(action="default" if debug else "ignore"):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+        logging.disable(logging.NOTSET)
+
+
+def print_json(result: dict[str, Any]) -> None:
+    print(json.dumps(_finite(result)))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,53 @@
+"""A block's forward pass as a coroutine, so that each stage is solved before the next one's input is computed."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+from greenlet import getcurrent, greenlet
+from torch import Tensor, nn
+
+from wq.engine.stages import Stage, watching
+from wq.machine import Arithmetic
+
+
+class StageInput(NamedTuple):
+    x: Tensor
+    residual: Tensor | None
+
+
+class Pass(greenlet):
+    """One batch on its way through one block. It pauses inside the model's own code, so nothing is run twice."""
+
+    def __init__(self, run: Callable[[], object], arithmetic: Arithmetic) -> None:
+        super().__init__(run)
+        self.arithmetic = arithmetic
+        self.residuals: dict[str | None, Tensor] = {}
+        self.awaited: Stage | None = None
+
+    def run_until(self, stage: Stage | None) -> StageInput | None:
+        """None as the stage runs to the end; None as the result means that the stage was not reached."""
+        self.awaited = stage
+        with self.arithmetic.autocast():
+            x = None if self.dead else self.switch()
+        if self.dead or stage is None:
+            self.residuals.clear()
+            return None
+        return StageInput(x, self.residuals.get(stage.residual))
+
+
+@contextmanager
+def pausable(block: nn.Module, stages: list[Stage]) -> Iterator[None]:
+    """Inside, the block may only be run by a Pass."""
+
+    def remember(name: str, x: Tensor) -> None:
+        getcurrent().residuals[name] = x
+
+    def pause(stage: Stage, x: Tensor) -> None:
+        if (current := getcurrent()).awaited is stage:
+            current.parent.switch(x)
+
+    residuals = {stage.residual: partial(remember, stage.residual) for stage in stages if stage.residual is not None}
+    with watching(block, residuals), watching(block, {stage.layers[0]: partial(pause, stage) for stage in stages}):
+        yield

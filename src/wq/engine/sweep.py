@@ -1,0 +1,100 @@
+"""The inner loop: round a tile of columns with error feedback, under many candidate grids at once."""
+
+from typing import NamedTuple
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+LANES = 32  # candidate grids, one per SIMD lane
+ROWS_AT_ONCE = 4
+STEP = 8  # earlier columns whose errors are added in one pass over the lanes
+
+
+class Swept(NamedTuple):
+    losses: Tensor  # [rows, LANES]
+    best: Tensor  # [rows, 1]: the lane with the least loss, to which the rest belongs
+    codes: Tensor  # [rows, columns]
+    errors: Tensor  # [rows, columns]: the weight less its quantized value
+
+
+def sweep_tile(
+    target: Tensor, weight: Tensor, feedback: Tensor, costs: Tensor, scales: Tensor, offsets: Tensor, top: int
+) -> Swept:
+    """Column j is rounded from target_j + Σ_{k<j} error_k feedback_kj, at a loss of costs_j × (that − its level)²."""
+    rows, columns = target.shape
+    swept = Swept(
+        torch.empty(rows, LANES),
+        torch.empty(rows, 1, dtype=torch.long),
+        torch.empty(rows, columns, dtype=torch.uint8),
+        torch.empty(rows, columns),
+    )
+    shares = torch.nn.functional.pad(feedback.T.tril(-1), (0, -columns % STEP))
+    inputs = (tensor.contiguous().cpu().numpy() for tensor in (target, weight, shares, costs, scales, offsets))
+    threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+    numba.set_num_threads(threads)
+    _sweep(threads, *inputs, np.float32(top), *(tensor.numpy() for tensor in swept))
+    return Swept(*(tensor.to(target.device) for tensor in swept))
+
+
+@numba.njit(parallel=True, cache=True)
+def _sweep(threads, *arrays):  # type: ignore[no-untyped-def]
+    for thread in numba.prange(threads):
+        _sweep_rows(np.int64(thread), threads, *arrays)
+
+
+@numba.njit(fastmath=True, error_model="numpy")
+def _sweep_rows(thread, threads, target, weight, shares, costs, scales, offsets, top, losses, best, codes, errors):  # type: ignore[no-untyped-def]
+    rows, columns = target.shape
+    # The lanes of a few rows lie end to end. Their count is no constant, or LLVM would unroll instead of vectorising.
+    width = ROWS_AT_ONCE * scales.shape[1]
+    lanes = scales.shape[1]
+    error = np.zeros((shares.shape[1], width), np.float32)
+    code = np.empty((columns, width), np.uint8)
+    moved = np.empty(width, np.float32)
+    original = np.empty(width, np.float32)
+    scale = np.empty(width, np.float32)
+    offset = np.empty(width, np.float32)
+    inverse = np.empty(width, np.float32)
+    loss = np.empty(width, np.float32)
+    end = rows * (thread + 1) // threads
+    for first in range(rows * thread // threads, end, ROWS_AT_ONCE):
+        for lane in range(width):
+            row = min(first + lane // LANES, end - 1)
+            scale[lane] = scales[row, lane % LANES]
+            offset[lane] = offsets[row, lane % LANES]
+        for lane in range(width):
+            inverse[lane] = np.float32(1) / scale[lane] if scale[lane] else np.float32(0)
+            loss[lane] = 0
+        for j in range(columns):
+            for index in range(ROWS_AT_ONCE):
+                row = min(first + index, end - 1)
+                start, entry = target[row, j], weight[row, j]
+                for lane in range(LANES):
+                    moved[index * LANES + lane] = start
+                    original[index * LANES + lane] = entry
+            for block in range((j + STEP - 1) // STEP):
+                k = np.uint64(block * STEP)
+                for lane in range(width):
+                    total = moved[lane]
+                    for step in range(STEP):
+                        total += error[k + np.uint64(step), lane] * shares[j, k + np.uint64(step)]
+                    moved[lane] = total
+            cost = costs[j]
+            for lane in range(width):
+                nearest = min(max(np.rint((moved[lane] + offset[lane]) * inverse[lane]), np.float32(0)), top)
+                value = scale[lane] * nearest - offset[lane]
+                loss[lane] += cost * (moved[lane] - value) * (moved[lane] - value)
+                code[j, lane] = np.int32(nearest)
+                error[j, lane] = original[lane] - value
+        for index in range(min(ROWS_AT_ONCE, end - first)):
+            row, base, chosen = first + index, index * lanes, 0
+            for lane in range(lanes):
+                losses[row, lane] = loss[base + lane]
+                if loss[base + lane] < loss[base + chosen]:
+                    chosen = lane
+            best[row, 0] = chosen
+            for j in range(columns):
+                codes[row, j] = code[j, base + chosen]
+                errors[row, j] = error[j, base + chosen]

@@ -1,0 +1,93 @@
+"""The check before exit: an artifact is read back from disk and measured against its source."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wq.calibration.windows import held_out_windows, window_length
+from wq.engine.grids import IntegerGrid
+from wq.errors import GateFailed, Refused, first_line
+from wq.evaluate.quality import compare
+from wq.evaluate.stock import DecodedWeights, load_whole
+from wq.machine import faithful_arithmetic
+from wq.scheme import Scheme
+from wq.source.checkpoint import Weights
+from wq.source.model import Model
+from wq.source.repository import open_repository
+from wq.source.runner import Runner
+
+WINDOWS, WINDOW_LENGTH = 8, 256
+WORSE_THAN_PLAIN = 2
+NOISE = {torch.bfloat16: 1e-3, torch.float32: 1e-5}  # KL that the arithmetic's own rounding can cause
+LOAD_WHOLE_BELOW = 10**9  # parameters; a larger model is only built on the meta device
+
+
+@dataclass(frozen=True)
+class ChangedWeights:
+    source: Weights
+    changes: Mapping[str, Callable[[Tensor], Tensor]]
+
+    def read(self, name: str) -> Tensor:
+        tensor = self.source.read(name)
+        return self.changes[name](tensor) if name in self.changes else tensor
+
+
+def check_windows(model: Model) -> Tensor:
+    return held_out_windows(model, "builtin", WINDOWS, window_length(model, None, WINDOW_LENGTH)).ids
+
+
+def check_checkpoint(
+    folder: Path, source: Model, schemes: Mapping[str, Scheme], windows: Tensor, device: torch.device
+) -> dict[str, Any]:
+    """Returns the record's account of the check, or raises GateFailed."""
+    try:
+        artifact = Model(open_repository(str(folder)), source.trust_remote_code)
+        decoded = DecodedWeights(artifact)
+        unexpected = artifact.checkpoint.keys.keys() - decoded.shapes.keys()
+        carried = source.checkpoint.keys.keys() - source.skeleton.stored_shapes.keys()
+        wrong = sorted(unexpected ^ carried)
+        if not wrong and source.skeleton.parameter_count < LOAD_WHOLE_BELOW:
+            wrong = load_whole(artifact, source.architecture.loader(decoded.format.name) or "", decoded)
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise GateFailed(f"the stock loader rejects the artifact: {first_line(error)}") from error
+    if wrong:
+        raise GateFailed(f"the stock loader finds {wrong[0]} missing, unexpected or misshapen")
+
+    def round_plainly(scheme: Scheme, weight: Tensor) -> Tensor:
+        return IntegerGrid(scheme).round_plainly(weight.to(device)).decode()
+
+    changes = {f"{name}.weight": partial(round_plainly, scheme) for name, scheme in schemes.items()}
+    return measure(source, decoded, ChangedWeights(source.checkpoint, changes), windows, device)
+
+
+def measure(source: Model, artifact: Weights, plain: Weights, windows: Tensor, device: torch.device) -> dict[str, Any]:
+    arithmetic = faithful_arithmetic(device, source.dtype)
+    reference, *others = (Runner(source.skeleton, one, arithmetic) for one in (source.checkpoint, artifact, plain))
+    measured, yardstick = (quality.summary() for quality in compare(reference, others, windows, "Checking"))
+    kl = measured["kl"]
+    if math.isnan(measured["source_ppl"]):
+        raise Refused(f"{source.name} itself gives NaN on ordinary text; the source model is broken")
+    if not math.isfinite(kl):
+        raise GateFailed(f"the artifact's KL to its source is {kl}")
+    limit = max(NOISE[arithmetic.activations], WORSE_THAN_PLAIN * yardstick["kl"])
+    if kl > limit:
+        raise GateFailed(
+            f"the artifact's KL, {kl:.4g}, is over twice plain rounding's, {yardstick['kl']:.4g}; "
+            "if the calibration text is short or narrow, give more"
+        )
+    figures = {"kl": kl, "plain_rounding_kl": yardstick["kl"], "top1": measured["top1"]}
+    rounded = {name: float(f"{value:.5g}") if math.isfinite(value) else None for name, value in figures.items()}
+    return {**rounded, "text": "builtin", "tokens": windows[:, 1:].numel()}
+
+
+def require_within(kl: float, max_kl: float | None) -> None:
+    if max_kl is not None and not kl <= max_kl:
+        raise GateFailed(f"the artifact's KL, {kl:.4g}, is over --max-kl {max_kl:g}")

@@ -1,0 +1,86 @@
+"""How far some models' predictions are from their source's, on the same tokens."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from wq import progress
+from wq.source.runner import Runner
+
+TOKENS_PER_ROUND = 16384  # bounds the activations; the weights are read again for each round
+TOKENS_PER_HEAD_CALL = 256
+LOGITS_PER_CHUNK = 2**20  # stays in a CPU's cache
+
+
+@dataclass(frozen=True)
+class Quality:
+    """Every tensor is [windows, tokens - 1]: each position predicts the next token."""
+
+    kl: Tensor  # KL(source ‖ model), in nats
+    agrees: Tensor  # on the likeliest token
+    loss: Tensor
+    source_loss: Tensor
+
+    def summary(self) -> dict[str, float]:
+        return {
+            "kl": self.kl.double().mean().item(),
+            "top1": self.agrees.double().mean().item(),
+            "ppl": self.loss.double().mean().exp().item(),
+            "source_ppl": self.source_loss.double().mean().exp().item(),
+        }
+
+
+def compare(source: Runner, others: Sequence[Runner], windows: Tensor, description: str) -> list[Quality]:
+    rounds = windows.split(max(1, TOKENS_PER_ROUND // windows.shape[1]))
+    runners = [source, *others]
+    blocks = sum(len(runner.skeleton.blocks) for runner in runners)
+    head_steps = math.ceil(blocks / 2)  # a rough share of the time
+    figures, done = [], 0.0
+    with progress.bar(description, len(rounds) * (blocks + head_steps)) as report:
+
+        def step(amount: float = 1) -> None:
+            nonlocal done
+            report(done := done + amount)
+
+        for ids in rounds:
+            hidden = [_last_hidden(runner, ids, step).split(TOKENS_PER_HEAD_CALL) for runner in runners]
+            heads = [runner.head() for runner in runners]
+            targets = ids[:, 1:].flatten().to(source.arithmetic.device).split(TOKENS_PER_HEAD_CALL)
+            for target, *parts in zip(targets, *hidden, strict=True):
+                reference = heads[0](parts[0])
+                figures.append(_figures(reference, [head(part) for head, part in zip(heads[1:], parts[1:], strict=True)], target))
+                step(head_steps / len(targets))
+    return [Quality(*values.view(4, len(windows), -1)) for values in torch.cat(figures, -1).cpu()]
+
+
+def _last_hidden(runner: Runner, ids: Tensor, step: Callable[[], None]) -> Tensor:
+    batches = runner.embed(runner.split(ids))
+    for index in range(len(runner.skeleton.blocks)):
+        runner.advance(index, batches)
+        step()
+    return torch.cat([batch.hidden[:, :-1].flatten(0, 1) for batch in batches])
+
+
+def _figures(reference: Tensor, others: list[Tensor], target: Tensor) -> Tensor:
+    """From logits [tokens, vocabulary] to [models, 4, tokens]."""
+    figures = reference.new_empty(len(others), 4, len(target), dtype=torch.float32)
+    size = max(1, LOGITS_PER_CHUNK // reference.shape[1]) if reference.is_cpu else len(target)
+    for start in range(0, len(target), size):
+        chunk = slice(start, start + size)
+        log_p = reference[chunk].log_softmax(-1, dtype=torch.float32)
+        p, likeliest = log_p.exp(), _argmax(log_p)
+        for logits, row in zip(others, figures, strict=True):
+            log_q = logits[chunk].log_softmax(-1, dtype=torch.float32)
+            row[1, chunk] = _argmax(log_q) == likeliest
+            row[2, chunk] = -log_q.gather(1, target[chunk, None])[:, 0]
+            row[3, chunk] = -log_p.gather(1, target[chunk, None])[:, 0]
+            row[0, chunk] = torch.sub(log_p, log_q, out=log_q).mul_(p).sum(-1)
+    return figures
+
+
+def _argmax(values: Tensor) -> Tensor:
+    """NumPy's is vectorised on a CPU, and torch's is not."""
+    return torch.from_numpy(values.numpy().argmax(-1)) if values.is_cpu else values.argmax(-1)

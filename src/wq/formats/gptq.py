@@ -1,0 +1,57 @@
+"""GPTQ checkpoints, which GPT-QModel's code loads."""
+
+import copy
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wq.formats.base import Format
+from wq.formats.bits import pack_rows
+from wq.scheme import PER_ROW, Quantized, Scheme
+
+
+class GptqFormat(Format):
+    name = quant_method = "gptq"
+    bits = (2, 3, 4, 8)
+    group_sizes = (PER_ROW, 16, 32, 64, 128, 256, 512, 1024)
+    multiple_of = 32  # 3-bit codes come 32 to three words, and the loader picks its CPU kernel without seeing shapes
+    loading_options: Mapping[str, Any] = {"backend": "torch"}  # the faster kernels are compiled on first use
+
+    def pack(self, weight: Quantized, scheme: Scheme, dtype: torch.dtype) -> dict[str, Tensor]:
+        columns, groups = weight.codes.shape[1], weight.scales.shape[1]
+        # v1, which every server takes, stores the zero point less one, and so cannot hold a zero point of 0.
+        zeros = weight.zero_points() - 1 if scheme.sym else weight.zero_points()
+        return {
+            "qweight": pack_rows(weight.codes, scheme.bits).T,
+            "qzeros": pack_rows(zeros.T, scheme.bits),
+            "scales": weight.scales.T.half(),
+            "g_idx": torch.arange(columns, dtype=torch.int32) // (columns // groups),
+        }
+
+    def config(self, schemes: Mapping[str, Scheme], untouched: Sequence[str], ignored: Sequence[str]) -> dict[str, Any]:
+        (scheme,) = set(schemes.values())
+        config = {
+            "quant_method": self.quant_method,
+            "checkpoint_format": "gptq" if scheme.sym else "gptq_v2",
+            "bits": scheme.bits,
+            "group_size": scheme.group_size,
+            "sym": scheme.sym,
+            "desc_act": False,
+            "lm_head": False,
+        }
+        if ignored:  # transformers and vLLM read the first key, GPT-QModel the second
+            config["modules_in_block_to_quantize"] = [list(schemes)]
+            config["dynamic"] = {f"-:^{re.escape(name)}$": {} for name in ignored}
+        return config
+
+    def decode(self, module: nn.Module, tensors: dict[str, Tensor], config: Any) -> Tensor:
+        from gptqmodel.utils.model import convert_gptq_v1_to_v2_format_module
+
+        layer: Any = copy.deepcopy(module)
+        layer.load_state_dict({**tensors, "scales": tensors["scales"].float(), "qzeros": tensors["qzeros"].clone()}, assign=True)
+        if config.format == "gptq":
+            convert_gptq_v1_to_v2_format_module(layer, bits=config.bits, pack_dtype=torch.int32)
+        return layer.train().dequantize_weight().T

@@ -1,0 +1,74 @@
+"""The device to run on, its threads, and the number types that it is fast at."""
+
+import math
+import os
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from wq.errors import Refused
+
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    device: torch.device
+    activations: torch.dtype  # of the residual stream and the norms
+    products: torch.dtype  # of matrix products
+    chunked_attention: bool = False
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.products != self.activations)
+
+
+def fast_arithmetic(device: torch.device, checkpoint: torch.dtype) -> Arithmetic:
+    """For calibration. A model that was not made in bf16 keeps a float32 residual stream, where its outliers live."""
+    products = torch.bfloat16 if _is_fast_at_bf16(device) else torch.float32
+    activations = products if checkpoint == torch.bfloat16 else torch.float32
+    return Arithmetic(device, activations, products, device.type == "cpu" and products == torch.bfloat16)
+
+
+def faithful_arithmetic(device: torch.device, checkpoint: torch.dtype) -> Arithmetic:
+    """For measuring: never coarser than the checkpoint."""
+    dtype = fast_arithmetic(device, checkpoint).activations
+    return Arithmetic(device, dtype, dtype)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x Wᵀ + b. For float32 torch would pick MKL, which runs at half of oneDNN's speed on AMD processors."""
+    if x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available() and not torch.is_grad_enabled():
+        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight.contiguous(), bias, "none", [], "")
+    return torch.nn.functional.linear(x, weight, bias)
+
+
+def prepare_device(name: str | None, threads: int | None) -> torch.device:
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(threads or min(torch.get_num_threads(), _cpu_limit()))
+    if name in (None, "auto"):
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise Refused(f"device '{name}' is not available here; use cpu, cuda, cuda:N or mps") from error
+    return device
+
+
+def _cpu_limit() -> int:
+    """torch counts the host's cores, and a container that is given fewer would be throttled."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota, period = CPU_QUOTA.read_text().split() if CPU_QUOTA.exists() else ("max", "")
+    return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))
+
+
+def _is_fast_at_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    # oneDNN also says yes where it only emulates bf16, but it alone honours ONEDNN_MAX_CPU_ISA.
+    return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()

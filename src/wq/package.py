@@ -1,0 +1,85 @@
+"""Makes a complete checkpoint of a backend's tensors, and accounts for every tensor of the source."""
+
+import json
+import shutil
+from collections.abc import Iterable
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import torch
+
+from wq.backends import Replacements
+from wq.errors import Failed
+from wq.formats.shards import ShardWriter
+from wq.plan import Plan
+from wq.source.model import Model
+
+
+def package(plan: Plan, replacements: Iterable[Replacements], folder: Path) -> dict[str, Any]:
+    """Returns the record's account of the weights."""
+    model, checkpoint = plan.model, plan.model.checkpoint
+    folder.mkdir()
+    writer = ShardWriter(folder)
+    sizes: dict[str, int] = {}
+    for batch in replacements:
+        for name, parts in batch.items():
+            module = checkpoint.saved_key(name).rpartition(".")[0]
+            writer.add({f"{module}.{part}": tensor for part, tensor in parts.items()})
+            sizes[name] = sum(tensor.nbytes for tensor in parts.values())
+    if missing := [name for name in plan.schemes if f"{name}.weight" not in sizes]:
+        raise Failed(f"the {plan.settings.backend} backend did not quantize {missing[0]}")
+
+    twins = _redundant_twins(model)
+    for name, key in checkpoint.keys.items():
+        if name not in sizes and name not in twins:
+            writer.add({checkpoint.saved_key(name): checkpoint.files.read(key)})
+    writer.close()
+    _write_config(plan, folder)
+    copy_side_files(model, folder)
+
+    layers = [layer for layer in model.skeleton.layers if layer.name in plan.schemes]
+    quantized_count = sum(layer.rows * layer.columns for layer in layers)
+    size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    return {
+        "source_bytes": checkpoint.files.size,
+        "bytes": size,
+        "bits_per_weight": round(8 * size / model.skeleton.parameter_count, 3),
+        "bits_per_quantized_weight": round(8 * sum(sizes[f"{one.name}.weight"] for one in layers) / quantized_count, 3),
+        "quantized_layers": len(layers),
+        "quantized_share": round(quantized_count / model.skeleton.parameter_count, 4),
+        "dropped_tensors": [*checkpoint.stale, *(checkpoint.keys[name] for name in twins)],
+    }
+
+
+def copy_side_files(model: Model, folder: Path) -> None:
+    for name in model.side_files:
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(model.repository.fetch(name), folder / name)
+
+
+def _redundant_twins(model: Model) -> list[str]:
+    """Pickled checkpoints hold a tied tensor under both of its names."""
+    checkpoint = model.checkpoint
+    stored = [pair for pair in model.skeleton.tied.items() if set(pair) <= checkpoint.keys.keys()]
+    return [twin for twin, original in stored if torch.equal(checkpoint.read(twin), checkpoint.read(original))]
+
+
+def _write_config(plan: Plan, folder: Path) -> None:
+    skeleton, checkpoint = plan.model.skeleton, plan.model.checkpoint
+    untouched = [name for name in skeleton.linear_names() if name not in plan.schemes]
+    # Loaders differ in whether they look a layer up by its name in the model or in the file.
+    weights = (f"{name}.weight" for name in untouched)
+    untouched += [checkpoint.saved_key(name).removesuffix(".weight") for name in weights if name in checkpoint.keys]
+    ignored = [layer.name for layer in skeleton.layers if layer.name not in plan.schemes]
+    config = _without_local_names(plan.model.raw_config)
+    config["quantization_config"] = plan.format.config(plan.schemes, list(dict.fromkeys(untouched)), ignored)
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _without_local_names(config: dict[str, Any]) -> dict[str, Any]:
+    """Older transformers saved the folder that a model was loaded from. A Windows path's root covers both kinds."""
+    return {
+        key: _without_local_names(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not (key == "_name_or_path" and PureWindowsPath(str(value)).root)
+    }

@@ -1,0 +1,177 @@
+"""Recipes: what to quantize and how, from a YAML file and from flags."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from wq.errors import Refused, first_line, suggest
+
+SHIPPED = Path(__file__).parent / "recipes"
+MAX_RECIPE_BYTES = 256 * 1024
+
+_lower_case = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class Calibration(Strict):
+    data: str = Field("builtin", min_length=1)
+    samples: int = Field(128, ge=1)
+    seq_len: int | None = Field(None, ge=2)
+    seed: int = Field(0, ge=0, lt=2**32)
+
+
+class Section(Strict):
+    """What every quantizing command takes."""
+
+    output: str | None = Field(None, min_length=1)
+    max_kl: float | None = Field(None, ge=0)
+
+
+class Override(Strict):
+    bits: int | None = None
+    group_size: int | None = None
+    sym: bool | None = None
+
+
+class Gptq(Section):
+    backend: Annotated[Literal["native"], _lower_case] = "native"
+    effort: Annotated[Literal["fast"], _lower_case] = "fast"
+    format: Annotated[Literal["gptq", "compressed-tensors"], _lower_case] = "gptq"
+    bits: int = 4
+    group_size: int | None = None
+    sym: bool = True
+    ignore: Annotated[list[str], _one_or_many] = []
+    overrides: dict[str, Override] = {}
+
+
+class Gguf(Section):
+    type: Annotated[list[str], _one_or_many] = ["Q4_K_M"]
+
+
+class Recipe(Strict):
+    version: Literal[1] = 1
+    model: str = Field(min_length=1)
+    revision: str | None = None
+    calibration: Calibration = Calibration()
+    gptq: Gptq = Gptq()
+    gguf: Gguf = Gguf()
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a run takes from its flags alone: a recipe from elsewhere must not replace files or run code."""
+
+    force: bool = False
+    trust_remote_code: bool = False
+    device: str | None = None
+    threads: int | None = None
+
+
+def load_recipe(source: str, command: str, flags: Mapping[str, Any]) -> Recipe:
+    """The recipe that SOURCE stands for, with each flag that was given in place of the key of the same name."""
+    file = _find_recipe(source)
+    keys = _read(file) if file else {"model": source}
+    if file:
+        _validate(keys, f"{file.name}: ")
+        _anchor_paths(keys, file.parent)
+    for name, value in flags.items():
+        if value is None:
+            continue
+        if name == "calibration" or name in Calibration.model_fields:
+            keys.setdefault("calibration", {})["data" if name == "calibration" else name] = value
+        elif name in Recipe.model_fields:
+            keys[name] = value
+        else:
+            keys.setdefault(command, {})[name] = value
+    return _validate(keys, "")
+
+
+def looks_like_path(name: str) -> bool:
+    """Whether a name must never be looked up on the Hub."""
+    return name.startswith((".", "/", "~")) or name.lower().endswith((".yaml", ".yml"))
+
+
+def _find_recipe(source: str) -> Path | None:
+    path = Path(source).expanduser()
+    if path.exists():
+        return None if path.is_dir() else path
+    shipped = {file.stem: file for file in sorted(SHIPPED.glob("*.yaml"))}
+    if looks_like_path(source):
+        hint = f"; the recipe that ships with wq is called '{path.stem}'" if path.stem in shipped else ""
+        raise Refused(f"{source}: no such file or folder{hint}")
+    return shipped.get(source)
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        if len(set(names)) < len(names):
+            repeated = next(name for name in names if names.count(name) > 1)
+            raise yaml.MarkedYAMLError(problem=f"'{repeated}' is given twice", problem_mark=node.start_mark)
+        return super().construct_mapping(node, deep)
+
+    def construct_number_or_text(self, node: yaml.ScalarNode) -> float | str:
+        """YAML 1.1 reads `1e-3` as text, which nobody means."""
+        mantissa, _, exponent = node.value.lower().partition("e-")
+        return float(node.value) if not node.style and mantissa.isdigit() and exponent.isdigit() else node.value
+
+
+_Loader.add_constructor("tag:yaml.org,2002:str", _Loader.construct_number_or_text)
+
+
+def _read(file: Path) -> dict[str, Any]:
+    if file.stat().st_size > MAX_RECIPE_BYTES:
+        raise Refused(f"{file}: too large for a recipe (over 256 KiB); for a model, give its folder")
+    try:
+        keys = yaml.load(file.read_bytes(), _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = "; put a pattern that starts with * in quotes" if "alias" in f"{error.context}{error.problem}" else ""
+        raise Refused(f"{file}{line}: not valid YAML: {error.problem}{hint}") from error
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise Refused(f"{file}: not valid YAML: {first_line(error)}") from error
+    if not isinstance(keys, dict):
+        raise Refused(f"{file}: a recipe is a mapping, such as 'model: facebook/opt-125m'")
+    if isinstance(keys.get("calibration"), str):
+        keys["calibration"] = {"data": keys["calibration"]}
+    return {name: value for name, value in keys.items() if value is not None or name not in Recipe.model_fields}
+
+
+def _anchor_paths(keys: dict[str, Any], folder: Path) -> None:
+    """An input that lies beside the recipe is found from any current folder."""
+    for section, name in ((keys, "model"), (keys.get("calibration", {}), "data")):
+        if name in section and section[name] != "builtin" and (folder / section[name]).exists():
+            section[name] = str(folder / section[name])
+
+
+def _validate(keys: dict[str, Any], prefix: str) -> Recipe:
+    try:
+        return Recipe.model_validate(keys)
+    except ValidationError as error:
+        # A misspelt `model` is both missing and unknown, and the second says more.
+        problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        *parents, name = map(str, problem["loc"])
+        where = ".".join([*parents, name])
+        if problem["type"] == "extra_forbidden":
+            raise Refused(f"{prefix}unknown key '{where}'; {suggest(name, _keys_under(parents))}") from error
+        if problem["type"] == "missing":
+            raise Refused(f"{prefix}the key '{where}' is required") from error
+        given = problem["input"]
+        shown = f"a {type(given).__name__}" if isinstance(given, list | dict) else repr(given)
+        message = "Input should be a mapping" if problem["type"] == "model_type" else problem["msg"]
+        raise Refused(f"{prefix}{where} {message.removeprefix('Input ')}, not {shown}") from error
+
+
+def _keys_under(path: list[str]) -> list[str]:
+    kind: Any = Recipe
+    for name in path:
+        kind = get_args(kind)[1] if get_args(kind) else kind.model_fields[name].annotation
+    return list(kind.model_fields)

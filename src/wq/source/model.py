@@ -1,0 +1,82 @@
+"""A model to quantize or to measure: its config and tokenizer at once, its weights on demand."""
+
+from functools import cached_property
+
+import torch
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from wq.errors import Refused, first_line
+from wq.source.architectures import architecture_of
+from wq.source.checkpoint import Checkpoint
+from wq.source.repository import SIDE_FILES, Repository
+from wq.source.skeleton import Skeleton
+from wq.source.tensors import TensorFiles
+
+
+class Model:
+    def __init__(self, repository: Repository, trust_remote_code: bool = False) -> None:
+        self.repository = repository
+        self.name = repository.name
+        self.trust_remote_code = trust_remote_code
+        self.raw_config = repository.read_json("config.json")
+        self._require_known_architecture()
+        self.side_files = repository.matching([*SIDE_FILES, *(["*.py"] if trust_remote_code else [])])
+        for name in self.side_files:
+            repository.fetch(name)
+        try:
+            self.config = AutoConfig.from_pretrained(repository.folder, trust_remote_code=trust_remote_code)
+        except Exception as error:
+            raise Refused(f"{self.name}: transformers rejects config.json: {first_line(error)}") from error
+        self.architecture = architecture_of(self.config.model_type)
+
+    @property
+    def quantization(self) -> dict[str, object] | None:
+        """How the weights are already quantized, if they are. MLX uses the shorter key."""
+        configs = (self.raw_config, self.raw_config.get("text_config") or {})
+        found = (config.get(key) for config in configs for key in ("quantization_config", "quantization"))
+        return next((entry for entry in found if entry), None)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.config.dtype or torch.float32
+
+    @property
+    def context_length(self) -> int | None:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    @cached_property
+    def skeleton(self) -> Skeleton:
+        return Skeleton(self.config, self.trust_remote_code)
+
+    @cached_property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        # Given a config alone, transformers makes up a tokenizer with an empty vocabulary.
+        if not self.repository.matching(["tokenizer.json", "*.model", "vocab.*", "*.tiktoken", "tekken.json"]):
+            raise Refused(f"{self.name} has no tokenizer; put its files (tokenizer.json) beside config.json")
+        try:
+            return AutoTokenizer.from_pretrained(self.repository.folder, trust_remote_code=self.trust_remote_code)
+        except Exception as error:
+            if "trust_remote_code" in str(error):
+                raise self._needs_remote_code() from error
+            raise Refused(f"{self.name}: cannot load the tokenizer: {first_line(error)}") from error
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        """Downloads the weights, and reads their headers."""
+        checkpoint = Checkpoint(TensorFiles(map(self.repository.fetch, self.repository.weight_files)), self.skeleton)
+        if not self.quantization:
+            checkpoint.require_complete(self.name, self.skeleton.stored_shapes)
+        return checkpoint
+
+    def _require_known_architecture(self) -> None:
+        model_type = self.raw_config.get("model_type")
+        if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+            return
+        if "AutoModelForCausalLM" not in self.raw_config.get("auto_map", {}):
+            raise Refused(f"{self.name} is of type '{model_type}', which is no causal language model in transformers")
+        if not self.trust_remote_code:
+            raise self._needs_remote_code()
+
+    def _needs_remote_code(self) -> Refused:
+        return Refused(f"{self.name} needs code from its own repo; read it, then pass --trust-remote-code")

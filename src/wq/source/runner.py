@@ -1,0 +1,148 @@
+"""Runs a model's own forward pass one decoder block at a time, so that only one block is ever in memory."""
+
+import copy
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wq.errors import Refused
+from wq.machine import Arithmetic
+from wq.source.attention import use_chunked_attention
+from wq.source.checkpoint import Weights
+from wq.source.skeleton import Projection, Skeleton
+
+# On a CPU, a batch's activations should stay in the cache. A GPU wants far more.
+CPU_BATCH_TOKENS = 1024
+GPU_BATCH_TOKENS = 8192
+
+
+@dataclass
+class Batch:
+    """Some windows on their way through the model."""
+
+    ids: Tensor  # [windows, tokens]
+    hidden: Tensor  # [windows, tokens, width]: the next block's input
+    arguments: list[tuple[tuple[Any, ...], dict[str, Any]]]  # per block, since masks and rotary tables can differ
+
+
+class _LastBlockReached(Exception):
+    pass
+
+
+class Runner:
+    def __init__(self, skeleton: Skeleton, weights: Weights, arithmetic: Arithmetic) -> None:
+        self.skeleton = skeleton
+        self.weights = weights
+        self.arithmetic = arithmetic
+        self._wrap_output: Callable[[Tensor], Any] | None = None
+
+    def block(self, index: int) -> nn.Module:
+        block = self._copy(self.skeleton.blocks[index])
+        prefix = self.skeleton.prefix(index)
+        self._fill(block, {name: self.weights.read(prefix + name) for name in block.state_dict()})
+        if self.arithmetic.chunked_attention:
+            use_chunked_attention(block)
+        return block
+
+    def run(self, block: nn.Module, index: int, batch: Batch) -> Tensor:
+        output = self._call(block, index, batch)
+        return output if isinstance(output, Tensor) else output[0]
+
+    def advance(self, index: int, batches: list[Batch]) -> None:
+        block = self.block(index)
+        with self.arithmetic.autocast():
+            for batch in batches:
+                batch.hidden = self.run(block, index, batch)
+
+    def split(self, windows: Tensor) -> list[Tensor]:
+        tokens = CPU_BATCH_TOKENS if self.arithmetic.device.type == "cpu" else GPU_BATCH_TOKENS
+        return list(windows.split(max(1, tokens // windows.shape[1]))) if len(windows) else []
+
+    def embed(self, batches_of_ids: list[Tensor]) -> list[Batch]:
+        """What precedes the first block, and the arguments that the model gives to each."""
+        batches: list[Batch] = []
+
+        def record(index: int, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            batch = batches[-1]
+            if index == 0:
+                batch.hidden = hidden
+            elif hidden is not batch.hidden and not torch.equal(hidden.nan_to_num(), batch.hidden.nan_to_num()):
+                raise Refused(f"{type(shell).__name__} computes between its decoder blocks, which wq cannot follow")
+            batch.arguments.append((args, kwargs))
+            if self._wrap_output is None:
+                self._learn_output_form(batch)
+            if index == len(self.skeleton.blocks) - 1:
+                raise _LastBlockReached
+            return hidden
+
+        shell = self._shell(record, unused=self.skeleton.model.get_output_embeddings())
+        for ids in batches_of_ids:
+            batches.append(Batch(ids.to(self.arithmetic.device), torch.empty(0), []))
+            with suppress(_LastBlockReached):
+                shell(input_ids=batches[-1].ids, use_cache=False)
+        return batches
+
+    def head(self) -> Callable[[Tensor], Tensor]:
+        """What follows the last block: from its output [tokens, width] to logits [tokens, vocabulary]."""
+        pending: list[Tensor] = []
+        shell = self._shell(lambda *_, **__: pending[0], unused=self.skeleton.model.get_input_embeddings())
+
+        def logits(hidden: Tensor) -> Tensor:
+            pending[:] = [hidden[:, None]]  # each token is a window of its own, so that no table of positions is overrun
+            ids = torch.zeros(len(hidden), 1, dtype=torch.long, device=hidden.device)
+            return shell(input_ids=ids, use_cache=False).logits[:, 0]
+
+        return logits
+
+    def _learn_output_form(self, batch: Batch) -> None:
+        """Older architectures' blocks return a tuple, and their stand-ins must too."""
+        with self.arithmetic.autocast():
+            output = self._call(self.block(0), 0, batch)
+        rest = None if isinstance(output, Tensor) else output[1:]
+        self._wrap_output = lambda hidden: hidden if rest is None else (hidden, *rest)
+
+    def _call(self, block: nn.Module, index: int, batch: Batch) -> Any:
+        args, kwargs = batch.arguments[index]
+        return block(batch.hidden, *args, **kwargs)
+
+    def _shell(self, stand_in: Callable[..., Tensor], unused: nn.Module) -> nn.Module:
+        """The model with a stand-in for its blocks. The embedding or the head, whichever is unused, takes no memory."""
+
+        def forward(index: int, *args: Any, **kwargs: Any) -> Any:
+            hidden = stand_in(index, *(args or [kwargs.pop("hidden_states")]), **kwargs)
+            assert self._wrap_output is not None
+            return self._wrap_output(hidden)
+
+        hollow, blocks = copy.deepcopy(unused), nn.ModuleList()
+        for name, tensor in unused.named_parameters():
+            zero = torch.zeros((), dtype=self.arithmetic.activations, device=self.arithmetic.device)
+            hollow.register_parameter(name, nn.Parameter(zero.expand_as(tensor), requires_grad=False))
+        shell = self._copy(self.skeleton.model, {id(self.skeleton.blocks): blocks, id(unused): hollow})
+        self._fill(shell, {name: self.weights.read(name) for name in _not_under(shell, hollow)})
+        for index, block in enumerate(self.skeleton.blocks):
+            blocks.append(copy.copy(block))  # models read attributes of their blocks
+            blocks[index].forward = partial(forward, index)
+        return shell
+
+    def _copy(self, module: nn.Module, replacements: dict[int, Any] | None = None) -> nn.Module:
+        config = self.skeleton.model.config
+        return copy.deepcopy(module, {id(config): config, **(replacements or {})})
+
+    def _fill(self, module: nn.Module, tensors: dict[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            owner = module.get_submodule(name.rpartition(".")[0])
+            if tensor.is_floating_point():
+                multiplied = isinstance(owner, Projection)
+                tensors[name] = tensor.to(self.arithmetic.products if multiplied else self.arithmetic.activations)
+        module.load_state_dict(tensors, assign=True, strict=False)
+        module.to(self.arithmetic.device)
+
+
+def _not_under(module: nn.Module, part: nn.Module) -> list[str]:
+    """The names of a module's stored tensors, less those of one of its parts."""
+    return [name for name in module.state_dict() if module.get_submodule(name.rpartition(".")[0]) is not part]

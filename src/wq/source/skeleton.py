@@ -1,0 +1,78 @@
+"""transformers' own model, without its weights."""
+
+import copy
+from dataclasses import dataclass
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers.pytorch_utils import Conv1D
+
+from wq.errors import Refused
+from wq.machine import linear
+
+
+class Projection(nn.Linear):
+    """Stands in for Linear and for GPT-2's transposed Conv1D: the weight is always [outputs, inputs]."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x.to(self.weight.dtype), self.weight, self.bias)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A weight matrix in a decoder block."""
+
+    name: str
+    block: int
+    rows: int
+    columns: int
+
+
+class Skeleton:
+    def __init__(self, config: PreTrainedConfig, trust_remote_code: bool) -> None:
+        config = copy.deepcopy(config)
+        config.__dict__.pop("quantization_config", None)
+        # Buffers are real: rotary tables are computed here and are in no checkpoint.
+        with init_empty_weights(include_buffers=False):
+            self.model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+        self.stored_shapes = {name: tuple(tensor.shape) for name, tensor in self.model.state_dict().items()}
+        self.tied: dict[str, str] = dict(self.model.all_tied_weights_keys)
+        self.transposed = {f"{name}.weight" for name, module in self.model.named_modules() if type(module) is Conv1D}
+        self.blocks_name = self._find_blocks()
+        self.blocks = self.model.get_submodule(self.blocks_name)
+        self._use_projections()
+        self.model.eval().requires_grad_(False)
+        parameters = self.model.named_parameters()
+        self.parameter_count = sum(tensor.numel() for name, tensor in parameters if name not in self.tied)
+        self.layers = [
+            Layer(f"{self.prefix(index)}{name}", index, module.out_features, module.in_features)
+            for index, block in enumerate(self.blocks)
+            for name, module in block.named_modules()
+            if isinstance(module, Projection)
+        ]
+
+    def prefix(self, block: int) -> str:
+        return f"{self.blocks_name}.{block}."
+
+    def linear_names(self) -> list[str]:
+        """Every linear layer, the output head included."""
+        return [name for name, module in self.model.named_modules() if isinstance(module, nn.Linear)]
+
+    def _find_blocks(self) -> str:
+        sizes = {
+            name: sum(parameter.numel() for parameter in module.parameters())
+            for name, module in self.model.named_modules()
+            if isinstance(module, nn.ModuleList) and len(module)
+        }
+        if not sizes:
+            raise Refused(f"{type(self.model).__name__} has no list of decoder blocks")
+        return max(sizes, key=sizes.__getitem__)
+
+    def _use_projections(self) -> None:
+        for name, module in list(self.model.named_modules()):
+            if type(module) in (nn.Linear, Conv1D):
+                columns, rows = module.weight.shape if type(module) is Conv1D else module.weight.shape[::-1]
+                projection = Projection(columns, rows, bias=module.bias is not None, device=torch.device("meta"))
+                self.model.set_submodule(name, projection)

@@ -1,0 +1,43 @@
+"""Artifacts through their stock loaders."""
+
+import json
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+import tiny
+
+IDS = torch.randint(tiny.VOCABULARY, (2, 48), generator=torch.Generator().manual_seed(0))
+
+
+def load(folder):
+    if json.loads(Path(folder, "wq.json").read_text())["loader"] == "gptqmodel":
+        from gptqmodel import GPTQModel
+
+        return GPTQModel.load(str(folder), device="cpu").model
+    return AutoModelForCausalLM.from_pretrained(folder, device_map="cpu")
+
+
+def with_weights(source, weights):
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    for name, weight in weights.items():
+        owner = model.get_submodule(name.rpartition(".")[0])
+        model.get_parameter(name).data = weight.float().T if isinstance(owner, Conv1D) and weight.ndim == 2 else weight.float()
+    return model
+
+
+@torch.no_grad()
+def assert_stock_logits_match(folder, source, meant):
+    """Stock kernels may compute in 16 bits, which moves logits by a few percent; a wrong code or zero does far more."""
+    assert meant
+    expected, found = with_weights(source, meant)(IDS).logits, load(folder)(IDS).logits.float()
+    assert (found - expected).norm() / expected.norm() < 0.04
+
+
+@torch.no_grad()
+def kl_to_source(folder, source, ids):
+    models = AutoModelForCausalLM.from_pretrained(source), load(folder)
+    p, q = (model(ids).logits[:, :-1].float().log_softmax(-1) for model in models)
+    return (p.exp() * (p - q)).sum(-1).mean().item()

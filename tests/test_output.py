@@ -1,0 +1,110 @@
+"""The output path, the check and interruptions: an output that exists is whole and verified."""
+
+import errno
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+from wq.destination import Destination
+from wq.formats.gptq import GptqFormat
+
+
+def snapshot(folder="."):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def test_a_retry_keeps_the_output_and_holds_it_to_the_gate(wq, source, quick):
+    first = wq("gptq", source(), *quick, "--json").ok().json
+    written = Path("tiny-llama-gptq/model.safetensors").stat().st_mtime_ns
+    assert wq("gptq", source(), *quick, "--json", "--max-kl", 10).ok().json == {**first, "kept": True}
+    wq("gptq", source(), *quick, "--max-kl", 1e-9).refused("--max-kl", code=3)
+    assert Path("tiny-llama-gptq/model.safetensors").stat().st_mtime_ns == written
+
+
+def test_other_inputs_need_force(wq, source, quick):
+    shutil.copytree(source(), "model")
+    wq("gptq", "model", "-o", "out", *quick).ok()
+    before = snapshot("out")
+    wq("gptq", "model", "-o", "out", *quick, "--bits", 8).refused("other inputs", "--force")
+    wq("gptq", "model", "-o", "out", *quick, "--seed", 1).refused("other inputs")
+    wq("gptq", source(seed=1), "-o", "out", *quick).refused("other inputs")
+    Path("model/chat_template.jinja").write_text("changed")
+    wq("gptq", "model", "-o", "out", *quick).refused("other inputs")
+    wq("gptq", "model", "-o", "out", *quick, "--force", "--max-kl", 1e-9).refused("--max-kl", code=3)
+    assert snapshot("out") == before
+    assert wq("gptq", "model", "-o", "out", *quick, "--bits", 8, "--force", "--json").ok().json["kept"] is False
+    assert snapshot("out") != before
+    assert sorted(os.listdir()) == ["model", "out"]  # noqa: PTH208
+
+
+def test_a_changed_output_is_not_kept(wq, source, quick):
+    wq("gptq", source(), "-o", "out", *quick).ok()
+    Path("out/model.safetensors").write_bytes(b"cut")
+    wq("gptq", source(), "-o", "out", *quick).refused("model.safetensors has changed")
+
+
+def test_force_spares_what_is_not_a_model_and_every_input(wq, source, quick):
+    shutil.copytree(source(), "models/mine")
+    shutil.copytree(source(), "other")
+    Path("other/text.txt").write_text("Some text to calibrate on.")
+    Path("project").mkdir()
+    Path("project/config.json").write_text("{}")
+    Path("link").symlink_to("models/mine")
+    before = snapshot()
+    wq("gptq", "models/mine", "-o", "project", *quick).refused("not made by wq")
+    wq("gptq", "models/mine", "-o", "project", "--force", *quick).refused("not a model folder")
+    for output in ("models/mine", "models", "link", "..", "models/mine/config.json"):
+        wq("gptq", "models/mine", "-o", output, "--force", *quick).refused("is or holds")
+    wq("gptq", "models/mine", "-o", "other", "--force", "--calibration", "other/text.txt").refused("text.txt")
+    assert snapshot() == before
+
+
+def test_an_empty_folder_is_used(wq, source, quick):
+    Path("out").mkdir()
+    wq("gptq", source(), "-o", "out", *quick).ok()
+    assert Path("out/wq.json").is_file()
+
+
+def test_two_runs_do_not_share_an_output(wq, source, quick):
+    with Destination(Path("out"), False, []).staging() as work:
+        (work / "theirs").touch()
+        wq("gptq", source(), "-o", "out", *quick).refused("another run", code=1)
+        assert (work / "theirs").exists()
+
+
+DAMAGE = {
+    "zero points off by one": lambda parts: parts | {"qzeros": parts["qzeros"] + 0x11111111},
+    "permuted columns": lambda parts: parts | {"qweight": parts["qweight"].roll(1, 0)},
+    "NaN scales": lambda parts: parts | {"scales": parts["scales"] * torch.nan},
+    "lost scales": lambda parts: {name: tensor for name, tensor in parts.items() if name != "scales"},
+    "misshapen scales": lambda parts: parts | {"scales": parts["scales"].T},
+    "an unexpected tensor": lambda parts: parts | {"surplus": torch.ones(1)},
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_the_check_catches_a_wrong_packer(wq, source, quick, monkeypatch, damage):
+    pack = GptqFormat.pack
+    monkeypatch.setattr(GptqFormat, "pack", lambda *arguments: DAMAGE[damage](pack(*arguments)))
+    wq("gptq", source(), *quick).refused(code=3)
+    assert not any(Path().iterdir())
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_interruption_leaves_nothing(wq, source, quick, monkeypatch, number, code):
+    monkeypatch.setattr("wq.engine.statistics.Statistics.add_pair", lambda *_: signal.raise_signal(number))
+    assert wq("gptq", source(), *quick, "--json").refused("interrupted", code=code).json["exit_code"] == code
+    assert not any(Path().iterdir())
+
+
+def test_a_full_disk_is_exit_1(wq, source, quick, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("wq.package.shutil.copyfile", fail)
+    wq("gptq", source(), *quick).refused("No space left", code=1)
+    assert not any(Path().iterdir())
