@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from wq import memory
 from wq.errors import Refused
 
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
@@ -46,6 +47,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def prepare_device(name: str | None, threads: int | None) -> torch.device:
+    memory.reuse_freed_memory()
     torch.set_grad_enabled(False)
     torch.set_num_threads(threads or min(torch.get_num_threads(), _cpu_limit()))
     if name in (None, "auto"):

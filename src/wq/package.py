@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from wq import memory
 from wq.backends import Replacements
 from wq.errors import Failed
 from wq.formats.shards import ShardWriter
@@ -22,13 +23,13 @@ def package(plan: Plan, replacements: Iterable[Replacements], folder: Path) -> d
     writer = ShardWriter(folder)
     sizes: dict[str, int] = {}
     for batch in replacements:
-        for name, parts in batch.items():
-            module = checkpoint.saved_key(name).rpartition(".")[0]
-            writer.add({f"{module}.{part}": tensor for part, tensor in parts.items()})
-            sizes[name] = sum(tensor.nbytes for tensor in parts.values())
+        modules = {name: checkpoint.saved_key(name).rpartition(".")[0] for name in batch}
+        writer.add({f"{modules[name]}.{part}": tensor for name in batch for part, tensor in batch[name].items()})
+        sizes |= {name: sum(tensor.nbytes for tensor in parts.values()) for name, parts in batch.items()}
     if missing := [name for name in plan.schemes if f"{name}.weight" not in sizes]:
         raise Failed(f"the {plan.settings.backend} backend did not quantize {missing[0]}")
 
+    memory.release()
     twins = _redundant_twins(model)
     for name, key in checkpoint.keys.items():
         if name not in sizes and name not in twins:

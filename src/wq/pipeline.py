@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from wq import __version__, progress
+from wq import __version__, memory, progress
 from wq.backends import load_backend
 from wq.destination import Destination
 from wq.evaluate.check import check_checkpoint, check_windows, require_within
@@ -28,7 +28,7 @@ def quantize(command: str, recipe: Recipe, options: Options) -> Outcome:
     plan = make_plan(command, recipe, device, options.trust_remote_code)
     model, max_kl = plan.model, plan.settings.max_kl
     output = Path(plan.settings.output or f"{model.name.rpartition('/')[2]}-{command}")
-    destination = Destination(output, options.force, filter(None, [model.repository.folder, plan.calibration.path]))
+    destination = Destination(output, options.force, plan.input_paths())
     windows = check_windows(model)
 
     if destination.is_occupied() and not options.force:
@@ -40,7 +40,9 @@ def quantize(command: str, recipe: Recipe, options: Options) -> Outcome:
     with destination.staging() as work:
         notes: dict[str, Any] = {}
         folder = work / "artifact"
+        memory.release()
         weights = package(plan, load_backend(plan.settings.backend).quantize(plan, work, notes), folder)
+        memory.release()
         check = check_checkpoint(folder, model, plan.schemes, windows, device)
         require_within(check["kl"], max_kl)
         content = {

@@ -1,6 +1,7 @@
 """Turns a recipe into a plan, from the config and the tokenizer alone: what would fail in hours is refused here."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from wq.calibration.windows import Windows, calibration_windows
 from wq.errors import Refused
 from wq.formats import FORMATS, Format
+from wq.formats.gptq import needs_plain_kernel
 from wq.recipe import Gptq, Recipe
 from wq.scheme import Scheme
 from wq.selection import select_schemes
@@ -31,7 +33,14 @@ class Plan:
 
     @property
     def loader(self) -> str:
-        return self.model.architecture.loader(self.format.name) or ""
+        loader = self.model.architecture.loader(self.format.name) or ""
+        plain = loader == "gptqmodel" and any(map(needs_plain_kernel, self.schemes.values()))
+        return "gptqmodel-torch" if plain else loader
+
+    def input_paths(self) -> list[Path]:
+        repository = self.model.repository
+        files = ["config.json", *repository.weight_files, *self.model.side_files]
+        return [repository.folder, *(repository.folder / name for name in files), *filter(None, [self.calibration.path])]
 
     def resolved_recipe(self) -> dict[str, Any]:
         """A recipe that makes the same artifact. Local inputs appear by name only."""

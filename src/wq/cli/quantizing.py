@@ -1,5 +1,6 @@
 """What the quantizing commands do with their flags, and their closing summary."""
 
+import gc
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 LOADING_LINES = {
     "transformers": 'transformers.AutoModelForCausalLM.from_pretrained({path!r}, device_map="auto")',
     "gptqmodel": "gptqmodel.GPTQModel.load({path!r})",
+    "gptqmodel-torch": 'gptqmodel.GPTQModel.load({path!r}, backend="torch")',
 }
 
 
@@ -25,6 +27,7 @@ def run(command: str, flags: dict[str, Any]) -> None:
     with quiet_libraries():
         from wq.pipeline import quantize
 
+        gc.freeze()  # spares every later collection the million objects of torch and transformers
         outcome = quantize(command, recipe, options)
     progress.say(_summary(outcome))
     if as_json:

@@ -58,6 +58,10 @@ class Statistics:
         self._drifts[half] += linear(gap.T, drifted.T)
         self._drift_tokens[half] += len(gap)
 
+    def is_finite(self) -> bool:
+        sums = (self._single.upper.diagonal(), self._paired.upper.diagonal(), *self._drifts.values())
+        return all(values.sum().isfinite() for values in sums)
+
     def hessian(self) -> Tensor:
         return mean_of(self._single, self._paired)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from wq import memory
 from wq.engine.grids import IntegerGrid
 from wq.engine.passes import Pass, pausable
 from wq.engine.solver import Factor, factorize, solve
@@ -18,7 +19,7 @@ from wq.errors import Refused
 from wq.scheme import Quantized
 from wq.source.runner import Batch, Runner
 
-PAIRED_SHARE = 3 / 8
+PAIRED_SHARE = 1 / 4
 FEWEST_PAIRED = 16
 PROBE_TOKENS = 8
 
@@ -79,16 +80,21 @@ class Walk:
                         statistics[stage].add_pair(half, exact.x, drifted.x, gap)
                     if stage is stages[-1]:
                         source_pass.run_until(None)  # at once, since a paused pass holds its widest activations
+                if stage in stages[1::2]:  # often enough to bound the heap, and seldom enough to cost no time
+                    memory.trim()
                 solved |= self._solve_stage(quantized, prefix, stage, statistics.pop(stage))
             for _, source_pass, quantized_pass in passes:
                 source_pass.run_until(None)
                 quantized_pass.run_until(None)
+        if not all(batch.hidden.sum().isfinite() for _, *batches in self._pairs for batch in batches):
+            last = prefix + stages[-1].layers[0] if stages else prefix.rstrip(".")
+            raise Refused(f"the output of {last} is NaN or infinite on the calibration text")
         return solved
 
     def _solve_stage(self, block: nn.Module, prefix: str, stage: Stage, statistics: Statistics) -> dict[str, Quantized]:
         """Also puts the quantized weights into the block."""
         hessian = statistics.hessian()
-        if not hessian.diagonal().isfinite().all():
+        if not statistics.is_finite():
             raise Refused(f"the input of {prefix}{stage.layers[0]} is NaN or infinite on the calibration text")
         # Read again, because the block's copy may have been rounded to the type of the products.
         weight = torch.cat([self.runner.weights.read(f"{prefix}{name}.weight") for name in stage.layers])

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wq import memory
 from wq.calibration.windows import held_out_windows, window_length
 from wq.engine.grids import IntegerGrid
 from wq.errors import GateFailed, Refused, first_line
@@ -60,6 +61,7 @@ def check_checkpoint(
         raise GateFailed(f"the stock loader rejects the artifact: {first_line(error)}") from error
     if wrong:
         raise GateFailed(f"the stock loader finds {wrong[0]} missing, unexpected or misshapen")
+    memory.release()
 
     def round_plainly(scheme: Scheme, weight: Tensor) -> Tensor:
         return IntegerGrid(scheme).round_plainly(weight.to(device)).decode()

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from wq import progress
+from wq import memory, progress
 from wq.source.runner import Runner
 
 TOKENS_PER_ROUND = 16384  # bounds the activations; the weights are read again for each round
-TOKENS_PER_HEAD_CALL = 256
+TOKENS_PER_HEAD_CALL = 128
 LOGITS_PER_CHUNK = 2**20  # stays in a CPU's cache
 
 
@@ -47,6 +47,7 @@ def compare(source: Runner, others: Sequence[Runner], windows: Tensor, descripti
 
         for ids in rounds:
             hidden = [_last_hidden(runner, ids, step).split(TOKENS_PER_HEAD_CALL) for runner in runners]
+            memory.trim()
             heads = [runner.head() for runner in runners]
             targets = ids[:, 1:].flatten().to(source.arithmetic.device).split(TOKENS_PER_HEAD_CALL)
             for target, *parts in zip(targets, *hidden, strict=True):

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 from transformers.quantizers.auto import get_hf_quantizer
@@ -28,7 +29,7 @@ class DecodedWeights:
             raise Refused(f"{model.name} is quantized with '{method}', and wq reads {', '.join(formats)}")
         self.format = formats[method]
         self.checkpoint = model.checkpoint
-        quantizer, config, device_map = get_hf_quantizer(self._config(model), None, {"": "cpu"}, True, {})
+        quantizer, config, device_map = get_hf_quantizer(self.loading_config(model), None, {"": "cpu"}, True, {})
         with torch.device("meta"):
             self.stock = AutoModelForCausalLM.from_config(config, trust_remote_code=model.trust_remote_code)
             quantizer.preprocess_model(model=self.stock, dtype=model.dtype, device_map=device_map, checkpoint_files=None)
@@ -44,7 +45,7 @@ class DecodedWeights:
         tensors = {part: self.checkpoint.read(f"{layer}.{part}") for part in module.state_dict()}
         return self.format.decode(module, tensors, self.config)
 
-    def _config(self, model: Model) -> Any:
+    def loading_config(self, model: Model) -> Any:
         config = copy.deepcopy(model.config)
         config.quantization_config = {**config.quantization_config, **self.format.loading_options}
         return config
@@ -62,9 +63,10 @@ def load_whole(model: Model, loader: str, decoded: DecodedWeights) -> list[str]:
 
         GPTQModel.load(folder, device="cpu", backend="torch", trust_remote_code=model.trust_remote_code)
         return []
+    transformers.logging.disable_progress_bar()
     _, report = AutoModelForCausalLM.from_pretrained(
         folder,
-        config=decoded._config(model),
+        config=decoded.loading_config(model),
         device_map="cpu",
         output_loading_info=True,
         trust_remote_code=model.trust_remote_code,

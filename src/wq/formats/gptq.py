@@ -13,6 +13,11 @@ from wq.formats.bits import pack_rows
 from wq.scheme import PER_ROW, Quantized, Scheme
 
 
+def needs_plain_kernel(scheme: Scheme) -> bool:
+    """For these, GPT-QModel can pick a CPU kernel that fails on such groups and ignores zero points."""
+    return scheme.bits == 4 and scheme.group_size in (PER_ROW, 16)
+
+
 class GptqFormat(Format):
     name = quant_method = "gptq"
     bits = (2, 3, 4, 8)
@@ -42,6 +47,8 @@ class GptqFormat(Format):
             "desc_act": False,
             "lm_head": False,
         }
+        if needs_plain_kernel(scheme):
+            config["backend"] = "torch"
         if ignored:  # transformers and vLLM read the first key, GPT-QModel the second
             config["modules_in_block_to_quantize"] = [list(schemes)]
             config["dynamic"] = {f"-:^{re.escape(name)}$": {} for name in ignored}

@@ -72,7 +72,7 @@ class Runner:
             if index == 0:
                 batch.hidden = hidden
             elif hidden is not batch.hidden and not torch.equal(hidden.nan_to_num(), batch.hidden.nan_to_num()):
-                raise Refused(f"{type(shell).__name__} computes between its decoder blocks, which wq cannot follow")
+                raise Refused("the model computes between its decoder blocks, which wq cannot follow")
             batch.arguments.append((args, kwargs))
             if self._wrap_output is None:
                 self._learn_output_form(batch)

@@ -7,6 +7,7 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from wq.errors import Refused
@@ -42,7 +43,7 @@ class Skeleton:
         self.transposed = {f"{name}.weight" for name, module in self.model.named_modules() if type(module) is Conv1D}
         self.blocks_name = self._find_blocks()
         self.blocks = self.model.get_submodule(self.blocks_name)
-        self._use_projections()
+        self._use_own_modules()
         self.model.eval().requires_grad_(False)
         parameters = self.model.named_parameters()
         self.parameter_count = sum(tensor.numel() for name, tensor in parameters if name not in self.tied)
@@ -70,9 +71,11 @@ class Skeleton:
             raise Refused(f"{type(self.model).__name__} has no list of decoder blocks")
         return max(sizes, key=sizes.__getitem__)
 
-    def _use_projections(self) -> None:
+    def _use_own_modules(self) -> None:
         for name, module in list(self.model.named_modules()):
             if type(module) in (nn.Linear, Conv1D):
                 columns, rows = module.weight.shape if type(module) is Conv1D else module.weight.shape[::-1]
                 projection = Projection(columns, rows, bias=module.bias is not None, device=torch.device("meta"))
                 self.model.set_submodule(name, projection)
+            elif type(module) is NewGELUActivation:  # the same function, in one pass instead of eight
+                self.model.set_submodule(name, nn.GELU("tanh"))
