@@ -12,6 +12,7 @@ os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # GPT-QModel would compile it
 
 import tiny
 from hub import StandInHub
+
 from wq.cli import main
 
 
@@ -102,9 +103,10 @@ def meant(monkeypatch):
     weights, quantize_block = {}, Walk.quantize_block
 
     def spy(walk, index):
-        solved = quantize_block(walk, index)
-        weights.update({f"{name}.weight": weight.decode() for name, weight in solved.items()})
-        return solved
+        results = quantize_block(walk, index)
+        weights.update({f"{name}.weight": weight.decode() for name, weight in results[0].layers.items()})
+        weights.update(results[0].folded)
+        return results
 
     monkeypatch.setattr(Walk, "quantize_block", spy)
     return weights

@@ -3,11 +3,10 @@
 import json
 from pathlib import Path
 
+import tiny
 import torch
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
-
-import tiny
 
 IDS = torch.randint(tiny.VOCABULARY, (2, 48), generator=torch.Generator().manual_seed(0))
 
@@ -24,7 +23,9 @@ def with_weights(source, weights):
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     for name, weight in weights.items():
         owner = model.get_submodule(name.rpartition(".")[0])
-        model.get_parameter(name).data = weight.float().T if isinstance(owner, Conv1D) and weight.ndim == 2 else weight.float()
+        model.get_parameter(name).data = (
+            weight.float().T if isinstance(owner, Conv1D) and weight.ndim == 2 else weight.float()
+        )
     return model
 
 

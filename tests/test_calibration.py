@@ -6,11 +6,12 @@ import json
 import pyarrow
 import pyarrow.parquet
 import pytest
-
 import tiny
+
 from wq.calibration.documents import read_corpus
 from wq.calibration.windows import calibration_windows
 from wq.errors import Refused
+from wq.recipe import Calibration
 from wq.source.model import Model
 from wq.source.repository import open_repository
 
@@ -21,6 +22,10 @@ CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hel
 @pytest.fixture
 def model(source):
     return Model(open_repository(str(source())))
+
+
+def windows_of(model, data, samples, seq_len, seed):
+    return calibration_windows(model, Calibration(data=data, samples=samples, seq_len=seq_len, seed=seed))
 
 
 def documents(path, content):
@@ -71,7 +76,7 @@ def test_text_with_a_byte_order_mark_and_crlf(tmp_path):
 )
 def test_chats_go_through_the_template(tmp_path, model, row):
     assert documents(tmp_path / "chat.jsonl", json.dumps(row)) == [CHAT]
-    windows = calibration_windows(model, str(tmp_path / "chat.jsonl"), 4, 64, 0)
+    windows = windows_of(model, str(tmp_path / "chat.jsonl"), 4, 64, 0)
     assert model.tokenizer.decode(windows.ids[0]) == "<s>user\nHi</s>\n<s>assistant\nHello</s>\n"
 
 
@@ -96,7 +101,7 @@ def test_a_bad_file_names_the_cause(tmp_path, name, content, cause):
 def test_no_sample_is_lost_for_its_length(tmp_path, model):
     texts = [tiny.PROSE[:40], tiny.PROSE[1000:1700], tiny.PROSE[5000:11000], "The very last words."]
     documents(tmp_path / "a.jsonl", "\n".join(json.dumps({"text": text}) for text in texts))
-    windows = calibration_windows(model, str(tmp_path / "a.jsonl"), 1000, 64, 0)
+    windows = windows_of(model, str(tmp_path / "a.jsonl"), 1000, 64, 0)
     lengths = [len(model.tokenizer(text, add_special_tokens=False).input_ids) for text in texts]
     assert windows.tokens_used == windows.tokens_available == sum(lengths) + 3
     assert model.tokenizer.decode(windows.ids[-1]).endswith("</s>The very last words.")
@@ -105,10 +110,10 @@ def test_no_sample_is_lost_for_its_length(tmp_path, model):
 
 def test_windows_span_all_the_text_and_follow_the_seed(model, text):
     tokens = model.tokenizer(text.read_text(encoding="utf-8"), add_special_tokens=False).input_ids
-    windows = calibration_windows(model, str(text), 4, 32, 0)
+    windows = windows_of(model, str(text), 4, 32, 0)
     last = len(tokens) // 32 * 32
     assert windows.ids[0, 1:].tolist() == tokens[1:32]
     assert windows.ids[-1, 1:].tolist() == tokens[last - 31 : last]
     assert (windows.tokens_used, windows.tokens_available) == (128, len(tokens))
-    drawn = [calibration_windows(model, str(text), 4, 32, seed).ids.tolist() for seed in (1, 1, 2)]
+    drawn = [windows_of(model, str(text), 4, 32, seed).ids.tolist() for seed in (1, 1, 2)]
     assert drawn[0] == drawn[1] != drawn[2]

@@ -1,13 +1,13 @@
 """The solver against plain formulas, on seeded random problems."""
 
 import pytest
+import tiny
 import torch
 
-import tiny
 from wq.engine.grids import IntegerGrid
-from wq.engine.solver import factorize, solve
+from wq.engine.solver import damp, factorize, solve
 from wq.engine.stages import Stage, trace_stages
-from wq.engine.statistics import Statistics
+from wq.engine.statistics import Moment, Statistics, mean_of
 from wq.engine.sweep import LANES, sweep_tile
 from wq.formats.bits import pack_rows
 from wq.machine import Arithmetic, fast_arithmetic
@@ -17,6 +17,7 @@ from wq.source.repository import open_repository
 from wq.source.runner import Runner
 
 CPU = torch.device("cpu")
+FLOAT = Arithmetic(CPU, torch.float32, torch.float32)
 
 
 def inputs(tokens, columns):
@@ -38,7 +39,7 @@ def test_candidates_are_exactly_storable(seed):
     torch.manual_seed(seed)
     grid = IntegerGrid(Scheme((2, 3, 4, 8)[seed % 4], 32, sym=seed % 8 < 4))
     target = (torch.randn(64, 32) + 3 * torch.randn(64, 1)) * torch.logspace(-12, 3, 64)[:, None]
-    scales, offsets = grid.candidates(target)
+    scales, offsets = grid.candidates(target, grid.units(target)[:, 0])
     zeros = offsets / scales
     assert (scales > 0).all()
     assert torch.equal(scales, scales.half().float()) and torch.equal(scales, scales.bfloat16().float())
@@ -69,7 +70,7 @@ def test_solver_beats_plain_rounding_on_outputs(bits, sym, group_size):
     torch.manual_seed(bits)
     x, weight = inputs(2000, 384), torch.randn(37, 384)
     grid = IntegerGrid(Scheme(bits, group_size, sym))
-    solved = solve(weight, factorize(x.T @ x / len(x), grid.group_size(384)), grid)
+    solved = solve(weight, factorize(damp(x.T @ x / len(x), 0.01), grid.group_size(384)), grid)
     assert solved.codes.max() <= grid.top
     loss, plain = ((x @ (weight - one.decode()).T).square().sum() for one in (solved, grid.round_plainly(weight)))
     assert loss < 0.4 * plain
@@ -79,26 +80,26 @@ def test_an_indefinite_hessian_gets_more_damping():
     hessian = torch.eye(32)
     hessian[0, 1] = hessian[1, 0] = 1.2
     assert factorize(hessian, 32).extra_damping
-    assert not factorize(torch.zeros(32, 32), 32).extra_damping
+    assert not factorize(damp(torch.zeros(32, 32)), 32).extra_damping
 
 
 def test_hessian_from_panels_is_the_whole_one():
-    x, statistics = torch.randn(2, 50, 1000), Statistics(torch.zeros(4, 1000))
+    x, moment = torch.randn(2, 50, 1000), Moment(1000, FLOAT)
     for part in x:
-        statistics.add(part)
-    torch.testing.assert_close(statistics.hessian(), x.flatten(0, 1).T @ x.flatten(0, 1) / 100)
+        moment.add(part)
+    torch.testing.assert_close(mean_of(moment), x.flatten(0, 1).T @ x.flatten(0, 1) / 100)
 
 
 @pytest.mark.parametrize("real", [True, False])
 def test_drift_is_corrected_only_as_far_as_held_out_windows_confirm_it(real):
     torch.manual_seed(0)
     weight, drift = torch.randn(96, 64), 0.05 * torch.randn(64, 64)
-    statistics = Statistics(weight)
+    statistics = Statistics(weight, Moment(64, FLOAT), FLOAT)
     for half in (0, 1):
         drifted = torch.randn(2000 if real else 100, 64)
         statistics.add_pair(half, drifted + (drifted if real else torch.randn_like(drifted)) @ drift, drifted, None)
     correction = statistics.correction()
-    exact = weight @ drift.T
+    exact = weight @ drift.T / 1.32  # the ridge
     assert (correction - exact if real else correction).norm() < 0.15 * exact.norm()
 
 
@@ -125,7 +126,10 @@ def test_tracing_finds_stages_and_residuals(source, model_type, changes, residua
 @pytest.mark.parametrize("model_type", tiny.CONFIGS)
 @pytest.mark.parametrize(
     ("arithmetic", "tolerance"),
-    [(Arithmetic(CPU, torch.float32, torch.float32), 1e-4), (Arithmetic(CPU, torch.float32, torch.bfloat16, True), 0.05)],
+    [
+        (Arithmetic(CPU, torch.float32, torch.float32), 1e-4),
+        (Arithmetic(CPU, torch.float32, torch.bfloat16, True), 0.05),
+    ],
 )
 def test_block_by_block_is_the_models_own_forward(source, model_type, arithmetic, tolerance):
     model, ids = Model(open_repository(str(source(model_type)))), torch.randint(tiny.VOCABULARY, (2, 100))

@@ -1,9 +1,8 @@
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
-
 import tiny
+import torch
 from stock import load
+from transformers import AutoModelForCausalLM
 
 
 def test_figures_equal_a_plain_computation_on_the_stock_models(wq, source, quick, text):

@@ -7,12 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import tiny
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
-
-import tiny
 from stock import assert_stock_logits_match, kl_to_source
+from transformers import AutoModelForCausalLM
 
 GPTQ, CT = "gptq", "compressed-tensors"
 
@@ -201,7 +200,10 @@ def test_remote_code_runs_only_when_asked(wq, source, quick, tmp_path, monkeypat
         "class Model(LlamaForCausalLM):\n    config_class = Config\n"
     )
     config = json.loads((folder / "config.json").read_text())
-    config |= {"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}}
+    config |= {
+        "model_type": "custom",
+        "auto_map": {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"},
+    }
     (folder / "config.json").write_text(json.dumps(config))
     wq("gptq", folder, *quick).refused("--trust-remote-code")
     assert not (tmp_path / "ran").exists()

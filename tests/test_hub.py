@@ -4,9 +4,8 @@ import gzip
 import json
 from pathlib import Path
 
-import torch
-
 import tiny
+import torch
 from stock import IDS, load
 
 RECIPES = Path(__file__).parents[1] / "recipes"

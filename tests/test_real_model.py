@@ -1,10 +1,11 @@
 from pathlib import Path
 
 import pytest
+from stock import load
 from transformers import AutoTokenizer
 
-from stock import load
 from wq.calibration.windows import calibration_windows, held_out_windows
+from wq.recipe import Calibration
 from wq.source.model import Model
 from wq.source.repository import open_repository
 
@@ -23,5 +24,5 @@ def test_smollm2_answers_sensibly_and_beats_plain_rounding_by_far(wq):
 
 def test_builtin_texts_are_long_enough():
     model = Model(open_repository("HuggingFaceTB/SmolLM2-135M-Instruct"))
-    assert calibration_windows(model, "builtin", 128, 512, 0).tokens_used == 128 * 512
+    assert calibration_windows(model, Calibration()).tokens_used == 128 * 512
     assert held_out_windows(model, "builtin", 1, 512).tokens_available >= 16_000

@@ -21,7 +21,9 @@ def test_shipped_recipes_by_name_and_by_path(name):
 
 
 def test_a_flag_overrides_only_its_own_key():
-    recipe = load_recipe("opt125m", "gptq", {"bits": 8, "sym": None, "calibration": "builtin", "seq_len": 64, "revision": "v2"})
+    recipe = load_recipe(
+        "opt125m", "gptq", {"bits": 8, "sym": None, "calibration": "builtin", "seq_len": 64, "revision": "v2"}
+    )
     assert (recipe.gptq.bits, recipe.gptq.sym, recipe.gptq.group_size) == (8, False, 128)
     assert (recipe.calibration.data, recipe.calibration.samples, recipe.calibration.seq_len) == ("builtin", 128, 64)
     assert recipe.revision == "v2"
@@ -29,7 +31,9 @@ def test_a_flag_overrides_only_its_own_key():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_as_people_save_and_type_it(tmp_path, encoding):
-    text = "model: a/b\r\ncalibration: c4\r\ngguf:\r\ngptq:\r\n  format: GPTQ\r\n  ignore: '*.fc2'\r\n  max_kl: 1e-2\r\n"
+    text = (
+        "model: a/b\r\ncalibration: c4\r\ngguf:\r\ngptq:\r\n  format: GPTQ\r\n  ignore: '*.fc2'\r\n  max_kl: 1e-2\r\n"
+    )
     (tmp_path / "r.yaml").write_bytes(text.encode(encoding))
     recipe = load_recipe(str(tmp_path / "r.yaml"), "gptq", {})
     assert (recipe.calibration.data, recipe.gptq.format, recipe.gptq.ignore) == ("c4", "gptq", ["*.fc2"])

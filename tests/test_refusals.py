@@ -5,9 +5,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
-
 import tiny
+import torch
 
 
 @pytest.fixture
@@ -40,7 +39,7 @@ def refused(wq, no_weights_read):
         ("gptq: 4", ["gptq", "mapping"]),
         ("version: 2", ["version"]),
         ("trust_remote_code: true", ["unknown key"]),
-        ("gptq: {group_size: 96}", ["96", "q_proj", "128, 64, 32, 16 or -1"]),
+        ("gptq: {group_size: 96}", ["96", "q_proj", "128, 64, 32, 16, -1"]),
         ("gptq: {group_size: 0}", ["group size 0"]),
         ("gptq: {group_size: 8}", ["gptq format", "16"]),
         ("gptq: {bits: 5}", ["2, 3, 4, 8", "compressed-tensors"]),
@@ -68,13 +67,20 @@ def test_missing_path_is_not_looked_up_on_the_hub(refused, name):
 
 @pytest.mark.parametrize(
     ("flags", "words"),
-    [(["--bitz", 4], ["--bitz"]), (["--bits", "x"], ["--bits"]), (["--device", "tpu"], ["'tpu'"]), (["-o", "."], ["current"])],
+    [
+        (["--bitz", 4], ["--bitz"]),
+        (["--bits", "x"], ["--bits"]),
+        (["--device", "tpu"], ["'tpu'"]),
+        (["-o", "."], ["current"]),
+    ],
 )
 def test_flags(refused, source, quick, flags, words):
     refused([source(), *quick, *flags], *words)
 
 
-@pytest.mark.parametrize(("name", "content"), [("a.txt", ""), ("a.txt", " \n\n"), ("a.jsonl", '{"text": ""}\n'), ("a.csv", "text\n")])
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.txt", ""), ("a.txt", " \n\n"), ("a.jsonl", '{"text": ""}\n'), ("a.csv", "text\n")]
+)
 def test_empty_calibration(refused, source, name, content):
     Path(name).write_text(content)
     refused([source(), "--calibration", name], name, "no text")
@@ -106,7 +112,8 @@ def test_config(refused, source, quick, change, words):
 
 
 @pytest.mark.parametrize(
-    ("name", "words"), [("config.json", ["config.json"]), ("model.safetensors", ["no weights"]), ("tokenizer.json", ["no tokenizer"])]
+    ("name", "words"),
+    [("config.json", ["config.json"]), ("model.safetensors", ["no weights"]), ("tokenizer.json", ["no tokenizer"])],
 )
 def test_missing_file(refused, source, name, words):
     shutil.copytree(source(), "model", ignore=shutil.ignore_patterns(name))

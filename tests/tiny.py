@@ -1,7 +1,10 @@
 """Tiny random models, with norms and biases that matter."""
 
+import io
+import json
 from functools import cache
 
+import sentencepiece
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -20,6 +23,11 @@ CONFIGS = {
     "qwen2": {**GATED, "tie_word_embeddings": True},
     "opt": {**DECODER, "ffn_dim": 256, "word_embed_proj_dim": 128},
     "gpt2": DECODER,
+    "mistral": {**GATED, "sliding_window": 16},
+    "qwen3": {**GATED, "head_dim": 64},
+    "gemma2": {**GATED, "head_dim": 32, "sliding_window": 16},
+    "gemma3_text": {**GATED, "head_dim": 32, "sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]},
+    "phi3": {**GATED, "pad_token_id": 2},
     "gpt_neox": {**DECODER, "intermediate_size": 256},
 }
 
@@ -67,4 +75,38 @@ def save_pickled(model, folder, **options):
     save(model, folder)
     (folder / "model.safetensors").unlink()
     torch.save(model.state_dict(), folder / "pytorch_model.bin", **options)
+    return folder
+
+
+@cache
+def sentencepiece_model():
+    trained = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(PROSE.splitlines()),
+        model_writer=trained,
+        vocab_size=VOCABULARY,
+        model_type="bpe",
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        split_digits=True,
+        bos_id=0,
+        eos_id=1,
+        unk_id=2,
+        minloglevel=2,
+    )
+    return trained.getvalue()
+
+
+def save_sentencepiece(model, folder):
+    """With a tokenizer laid out as TinyLlama's is."""
+    model.save_pretrained(folder)
+    (folder / "tokenizer.model").write_bytes(sentencepiece_model())
+    template = (
+        "{% for m in messages %}{{ '<|' + m.role + '|>\n' + m.content + eos_token + '\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|assistant|>\n' }}{% endif %}"
+    )
+    config = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "add_bos_token": True, "chat_template": template}
+    special = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | special))
     return folder

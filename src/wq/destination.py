@@ -54,14 +54,16 @@ class Destination:
         finally:
             os.close(handle)
 
-    def commit(self, finished: Path) -> None:
-        """Moves a verified file or folder from the staging folder into place."""
+    def commit(self, finished: Path, beside: Iterable[Path] = ()) -> None:
+        """Moves a verified file or folder from the staging folder into place, after the files that go beside it."""
         for file in filter(Path.is_file, [finished, *finished.rglob("*")]):
             with file.open("rb") as opened:
                 os.fsync(opened.fileno())
         if self.is_occupied() and not self.force:
             raise self.refusal("was made by something else during this run")
-        replaced = finished.with_name(".replaced")
+        for file in beside:
+            file.replace(self.path.with_name(file.name))
+        replaced = finished.parent.with_name("replaced")
         try:
             if self.path.exists():
                 self.path.rename(replaced)

@@ -3,26 +3,29 @@
 import json
 import shutil
 from collections.abc import Iterable
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
-import torch
-
 from wq import memory
-from wq.backends import Replacements
+from wq.backends import Piece
 from wq.errors import Failed
 from wq.formats.shards import ShardWriter
 from wq.plan import Plan
 from wq.source.model import Model
 
 
-def package(plan: Plan, replacements: Iterable[Replacements], folder: Path) -> dict[str, Any]:
+def package(plan: Plan, pieces: Iterable[Piece], folder: Path) -> dict[str, Any]:
     """Returns the record's account of the weights."""
     model, checkpoint = plan.model, plan.model.checkpoint
     folder.mkdir()
     writer = ShardWriter(folder)
     sizes: dict[str, int] = {}
-    for batch in replacements:
+    metadata: dict[str, str] = {}
+    config: dict[str, Any] = {}
+    for piece in pieces:
+        batch = piece.tensors
+        metadata |= piece.metadata
+        config |= piece.config
         modules = {name: checkpoint.saved_key(name).rpartition(".")[0] for name in batch}
         writer.add({f"{modules[name]}.{part}": tensor for name in batch for part, tensor in batch[name].items()})
         sizes |= {name: sum(tensor.nbytes for tensor in parts.values()) for name, parts in batch.items()}
@@ -30,12 +33,12 @@ def package(plan: Plan, replacements: Iterable[Replacements], folder: Path) -> d
         raise Failed(f"the {plan.settings.backend} backend did not quantize {missing[0]}")
 
     memory.release()
-    twins = _redundant_twins(model)
-    for name, key in checkpoint.keys.items():
+    twins = checkpoint.redundant_twins()
+    for name in checkpoint.keys:
         if name not in sizes and name not in twins:
-            writer.add({checkpoint.saved_key(name): checkpoint.files.read(key)})
-    writer.close()
-    _write_config(plan, folder)
+            writer.add({checkpoint.saved_key(name): checkpoint.read_stored(name)})
+    writer.close(plan.format.metadata(metadata))
+    _write_config(plan, config, folder)
     copy_side_files(model, folder)
 
     layers = [layer for layer in model.skeleton.layers if layer.name in plan.schemes]
@@ -58,29 +61,13 @@ def copy_side_files(model: Model, folder: Path) -> None:
         shutil.copyfile(model.repository.fetch(name), folder / name)
 
 
-def _redundant_twins(model: Model) -> list[str]:
-    """Pickled checkpoints hold a tied tensor under both of its names."""
-    checkpoint = model.checkpoint
-    stored = [pair for pair in model.skeleton.tied.items() if set(pair) <= checkpoint.keys.keys()]
-    return [twin for twin, original in stored if torch.equal(checkpoint.read(twin), checkpoint.read(original))]
-
-
-def _write_config(plan: Plan, folder: Path) -> None:
+def _write_config(plan: Plan, changes: dict[str, Any], folder: Path) -> None:
     skeleton, checkpoint = plan.model.skeleton, plan.model.checkpoint
     untouched = [name for name in skeleton.linear_names() if name not in plan.schemes]
     # Loaders differ in whether they look a layer up by its name in the model or in the file.
     weights = (f"{name}.weight" for name in untouched)
     untouched += [checkpoint.saved_key(name).removesuffix(".weight") for name in weights if name in checkpoint.keys]
     ignored = [layer.name for layer in skeleton.layers if layer.name not in plan.schemes]
-    config = _without_local_names(plan.model.raw_config)
-    config["quantization_config"] = plan.format.config(plan.schemes, list(dict.fromkeys(untouched)), ignored)
+    config = plan.model.portable_config
+    config["quantization_config"] = plan.format.config(plan.schemes, list(dict.fromkeys(untouched)), ignored) | changes
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-
-
-def _without_local_names(config: dict[str, Any]) -> dict[str, Any]:
-    """Older transformers saved the folder that a model was loaded from. A Windows path's root covers both kinds."""
-    return {
-        key: _without_local_names(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if not (key == "_name_or_path" and PureWindowsPath(str(value)).root)
-    }

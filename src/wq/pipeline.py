@@ -1,19 +1,22 @@
 """The one way through: resolve, plan, quantize, package, verify, move into place."""
 
+import shutil
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from wq import __version__, memory, progress
-from wq.backends import load_backend
+from rich.filesize import decimal
+
+from wq import __version__
 from wq.destination import Destination
-from wq.evaluate.check import check_checkpoint, check_windows, require_within
-from wq.hashing import hash_file, hash_json
+from wq.errors import Refused
+from wq.hashing import hash_json
+from wq.jobs import Job
+from wq.jobs.checkpoint import CheckpointJob
+from wq.jobs.gguf import GgufJob
 from wq.machine import prepare_device
-from wq.package import package
-from wq.plan import Plan, make_plan
 from wq.recipe import Options, Recipe
-from wq.record import Record, changed_file, library_versions, read_record, write_record
+from wq.record import Record, changed_file, library_versions, read_record, record_path, write_record
 
 
 @dataclass(frozen=True)
@@ -23,74 +26,63 @@ class Outcome:
     kept: bool  # it was already there, made from the same inputs
 
 
-def quantize(command: str, recipe: Recipe, options: Options) -> Outcome:
+def quantize(command: str, recipe: Recipe, options: Options) -> list[Outcome]:
     device = prepare_device(options.device, options.threads)
-    plan = make_plan(command, recipe, device, options.trust_remote_code)
-    model, max_kl = plan.model, plan.settings.max_kl
-    output = Path(plan.settings.output or f"{model.name.rpartition('/')[2]}-{command}")
-    destination = Destination(output, options.force, plan.input_paths())
-    windows = check_windows(model)
+    job = GgufJob(recipe, options, device) if command == "gguf" else CheckpointJob(command, recipe, options, device)
+    destinations = {path: Destination(path, options.force, job.input_paths()) for path in job.outputs}
+    companions = {path: text for output in job.outputs for path, text in job.companions(output).items()}
+    for path, text in companions.items():
+        beside = Destination(path, options.force, job.input_paths())
+        if beside.is_occupied() and not options.force and not (path.is_file() and path.read_bytes() == text.encode()):
+            raise beside.refusal("is not the one that this run would write")
 
-    if destination.is_occupied() and not options.force:
-        record = _require_same_inputs(plan, destination)
-        require_within(record["check"]["kl"], max_kl)
-        return Outcome(output, record, kept=True)
-
-    _require_finite_weights(plan)
-    with destination.staging() as work:
-        notes: dict[str, Any] = {}
-        folder = work / "artifact"
-        memory.release()
-        weights = package(plan, load_backend(plan.settings.backend).quantize(plan, work, notes), folder)
-        memory.release()
-        check = check_checkpoint(folder, model, plan.schemes, windows, device)
-        require_within(check["kl"], max_kl)
-        content = {
-            "wq_version": __version__,
-            "command": command,
-            "format": plan.format.name,
-            "loader": plan.loader,
-            "source": model.repository.identity(),
-            "recipe": plan.resolved_recipe(),
-            "calibration": plan.calibration.record(),
-            "weights": weights,
-            "backend": notes,
-            "check": check,
-            "versions": library_versions(),
-            "inputs_sha256": _hash_inputs(plan),
-        }
-        record = write_record(folder, content)
-        destination.commit(folder)
-    return Outcome(output, record, kept=False)
+    kept = {
+        path: _keep(job, path, place)
+        for path, place in destinations.items()
+        if place.is_occupied() and not options.force
+    }
+    wanted = {path: place for path, place in destinations.items() if path not in kept}
+    made = _make(command, job, wanted) if wanted else {}
+    for path, text in companions.items():
+        path.expanduser().write_text(text, encoding="utf-8")
+    return [Outcome(path, (kept | made)[path], path in kept) for path in job.outputs]
 
 
-def _require_same_inputs(plan: Plan, destination: Destination) -> Record:
+def _keep(job: Job, output: Path, destination: Destination) -> Record:
     record = read_record(destination.path)
     if record is None:
         raise destination.refusal("was not made by wq")
-    if record["inputs_sha256"] != _hash_inputs(plan):
+    if record["inputs_sha256"] != _hash_inputs(job, output):
         raise destination.refusal("was made from other inputs or settings")
     if name := changed_file(destination.path, record):
         raise destination.refusal(f"its {name} has changed since wq wrote it")
+    job.gate(record)
     return record
 
 
-def _hash_inputs(plan: Plan) -> str:
-    repository = plan.model.repository
-    return hash_json(
-        {
-            "wq": __version__,
-            "weights": repository.commit or repository.weights_hash,
-            "side_files": {name: hash_file(repository.fetch(name)) for name in plan.model.side_files},
-            "tokens": plan.calibration.record()["tokens_sha256"],
-            "shape": plan.calibration.ids.shape,
-            plan.command: plan.resolved_recipe()[plan.command],
-        }
-    )
+def _make(command: str, job: Job, destinations: dict[Path, Destination]) -> dict[Path, Record]:
+    """No output is moved into place until all have passed."""
+    with ExitStack() as stack:
+        folders = {path: stack.enter_context(place.staging()) for path, place in destinations.items()}
+        staged = {path: folder / "new" / destinations[path].path.name for path, folder in folders.items()}
+        work = next(iter(folders.values())) / "work"
+        for folder in (work, *(path.parent for path in staged.values())):
+            folder.mkdir()
+        if (needed := job.disk_needed()) > (free := shutil.disk_usage(work).free):
+            raise Refused(
+                f"too little disk: this needs about {decimal(needed)} beside the output, and {decimal(free)} is free"
+            )
+
+        records = job.make(staged, work)
+        for path, record in records.items():
+            job.gate(record)
+            versions = library_versions() | record.get("versions", {})
+            content = {"wq_version": __version__, "command": command, **record, "versions": versions}
+            records[path] = write_record(staged[path], content | {"inputs_sha256": _hash_inputs(job, path)})
+        for path, place in destinations.items():
+            place.commit(staged[path], [record_path(staged[path])] if staged[path].is_file() else [])
+    return records
 
 
-def _require_finite_weights(plan: Plan) -> None:
-    """One quick pass now is cheaper than finding NaN in the last block."""
-    checkpoint = plan.model.checkpoint
-    for name in progress.track(checkpoint.parameter_names(), "Reading the weights"):
-        checkpoint.require_finite(name)
+def _hash_inputs(job: Job, output: Path) -> str:
+    return hash_json([__version__, job.inputs(output)])

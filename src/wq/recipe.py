@@ -6,15 +6,17 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationError
 
 from wq.errors import Refused, first_line, suggest
 
 SHIPPED = Path(__file__).parent / "recipes"
+FILE_KEYS = {"imatrix": "gguf", "load_awq": "awq", "load_quant": "awq"}  # and their sections
 MAX_RECIPE_BYTES = 256 * 1024
 
 _lower_case = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+GgufName = Annotated[str, AfterValidator(str.upper)]
 
 
 class Strict(BaseModel):
@@ -22,17 +24,22 @@ class Strict(BaseModel):
 
 
 class Calibration(Strict):
-    data: str = Field("builtin", min_length=1)
-    samples: int = Field(128, ge=1)
-    seq_len: int | None = Field(None, ge=2)
-    seed: int = Field(0, ge=0, lt=2**32)
+    data: str = Field(default="builtin", min_length=1)
+    samples: int = Field(default=128, ge=1)
+    seq_len: int | None = Field(default=None, ge=2)
+    seed: int = Field(default=0, ge=0, lt=2**32)
 
 
 class Section(Strict):
     """What every quantizing command takes."""
 
-    output: str | None = Field(None, min_length=1)
-    max_kl: float | None = Field(None, ge=0)
+    output: str | None = Field(default=None, min_length=1)
+    max_kl: float | None = Field(default=None, ge=0)
+
+    def deciding(self) -> dict[str, Any]:
+        """The settings that decide an artifact's bytes. Files appear by name only."""
+        keys = self.model_dump(exclude={"output", "max_kl", "strict", "ollama"}, exclude_none=True)
+        return {name: Path(value).name if name in FILE_KEYS else value for name, value in keys.items()}
 
 
 class Override(Strict):
@@ -41,19 +48,42 @@ class Override(Strict):
     sym: bool | None = None
 
 
-class Gptq(Section):
-    backend: Annotated[Literal["native"], _lower_case] = "native"
+class Packed(Section):
+    """For a safetensors checkpoint. What is None gets its default from the command and the backend."""
+
+    backend: Annotated[Literal["native", "gptqmodel", "llm-awq", "torchao"] | None, _lower_case] = None
+    backend_options: dict[str, JsonValue] = {}
     effort: Annotated[Literal["fast"], _lower_case] = "fast"
-    format: Annotated[Literal["gptq", "compressed-tensors"], _lower_case] = "gptq"
-    bits: int = 4
+    format: Annotated[Literal["gptq", "awq", "compressed-tensors", "llm-awq", "torchao"] | None, _lower_case] = None
+    bits: int | None = None
     group_size: int | None = None
-    sym: bool = True
+    sym: bool | None = None
+    fold: bool | None = None
     ignore: Annotated[list[str], _one_or_many] = []
     overrides: dict[str, Override] = {}
+    load_awq: str | None = None
+    load_quant: str | None = None
+
+    @property
+    def loaded_file(self) -> Path | None:
+        return Path(name).expanduser() if (name := self.load_awq or self.load_quant) else None
+
+
+class Ptq(Packed):
+    scheme: Annotated[Literal["int8", "int4", "intx", "float8"] | None, _lower_case] = None
 
 
 class Gguf(Section):
-    type: Annotated[list[str], _one_or_many] = ["Q4_K_M"]
+    backend: Annotated[Literal["native", "llama.cpp"], _lower_case] = "native"
+    effort: Annotated[Literal["fast"], _lower_case] = "fast"
+    type: Annotated[list[GgufName], _one_or_many, Field(min_length=1)] = ["Q4_K_M"]
+    tensor_type: Annotated[list[str], _one_or_many] = []
+    output_tensor_type: GgufName | None = None
+    token_embedding_type: GgufName | None = None
+    imatrix: str | None = None
+    fold: bool = False
+    strict: bool = False
+    ollama: bool = False
 
 
 class Recipe(Strict):
@@ -61,7 +91,9 @@ class Recipe(Strict):
     model: str = Field(min_length=1)
     revision: str | None = None
     calibration: Calibration = Calibration()
-    gptq: Gptq = Gptq()
+    ptq: Ptq = Ptq()
+    gptq: Packed = Packed()
+    awq: Packed = Packed()
     gguf: Gguf = Gguf()
 
 
@@ -73,12 +105,13 @@ class Options:
     trust_remote_code: bool = False
     device: str | None = None
     threads: int | None = None
+    llama_cpp: str | None = None
 
 
 def load_recipe(source: str, command: str, flags: Mapping[str, Any]) -> Recipe:
     """The recipe that SOURCE stands for, with each flag that was given in place of the key of the same name."""
     file = _find_recipe(source)
-    keys = _read(file) if file else {"model": source}
+    keys: dict[str, Any] = _read(file) if file else {"model": source}
     if file:
         _validate(keys, f"{file.name}: ")
         _anchor_paths(keys, file.parent)
@@ -102,7 +135,7 @@ def looks_like_path(name: str) -> bool:
 def _find_recipe(source: str) -> Path | None:
     path = Path(source).expanduser()
     if path.exists():
-        return None if path.is_dir() else path
+        return None if path.is_dir() or path.suffix.lower() == ".gguf" else path
     shipped = {file.stem: file for file in sorted(SHIPPED.glob("*.yaml"))}
     if looks_like_path(source):
         hint = f"; the recipe that ships with wq is called '{path.stem}'" if path.stem in shipped else ""
@@ -147,8 +180,9 @@ def _read(file: Path) -> dict[str, Any]:
 
 def _anchor_paths(keys: dict[str, Any], folder: Path) -> None:
     """An input that lies beside the recipe is found from any current folder."""
-    for section, name in ((keys, "model"), (keys.get("calibration", {}), "data")):
-        if name in section and section[name] != "builtin" and (folder / section[name]).exists():
+    in_sections = ((keys.get(section, {}), name) for name, section in {"data": "calibration", **FILE_KEYS}.items())
+    for section, name in ((keys, "model"), *in_sections):
+        if section.get(name) not in (None, "builtin", "none") and (folder / section[name]).exists():
             section[name] = str(folder / section[name])
 
 

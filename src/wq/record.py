@@ -3,13 +3,17 @@
 import json
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from wq.hashing import hash_file
 
+if TYPE_CHECKING:
+    from wq.calibration.windows import Windows
+    from wq.source.repository import Repository
+
 FORMAT_VERSION = 1
 RECORD_NAME = "wq.json"
-LIBRARIES = ("torch", "transformers", "numba", "safetensors", "gptqmodel", "compressed-tensors")
+LIBRARIES = ("torch", "transformers", "numba", "safetensors", "gptqmodel", "compressed-tensors", "torchao")
 
 Record = dict[str, Any]
 
@@ -18,26 +22,45 @@ def library_versions() -> dict[str, str]:
     return {name: version(name) for name in LIBRARIES}
 
 
+def record_path(artifact: Path) -> Path:
+    return artifact / RECORD_NAME if artifact.is_dir() else artifact.with_name(f"{artifact.name}.{RECORD_NAME}")
+
+
 def read_record(artifact: Path) -> Record | None:
     """None if wq did not make the artifact."""
     try:
-        record = json.loads((artifact / RECORD_NAME).read_bytes())
+        record = json.loads(record_path(artifact).read_bytes())
     except (OSError, ValueError):
         return None
     return record if isinstance(record, dict) and "inputs_sha256" in record else None
 
 
 def write_record(artifact: Path, record: Record) -> Record:
-    files = sorted(file for file in artifact.rglob("*") if file.is_file())
-    hashes = {file.relative_to(artifact).as_posix(): hash_file(file) for file in files}
+    path = record_path(artifact)
+    files = sorted(filter(Path.is_file, [artifact, *artifact.rglob("*")]))
+    hashes = {file.relative_to(path.parent).as_posix(): hash_file(file) for file in files}
     record = {"format_version": FORMAT_VERSION, **record, "files": hashes}
-    (artifact / RECORD_NAME).write_text(json.dumps(record, indent=2, allow_nan=False) + "\n")
+    path.write_text(json.dumps(record, indent=2, allow_nan=False) + "\n")
     return record
 
 
 def changed_file(artifact: Path, record: Record) -> str | None:
     """The first file that is no longer as it was written."""
     for name, digest in record["files"].items():
-        if not (artifact / name).is_file() or hash_file(artifact / name) != digest:
+        file = artifact / name if artifact.is_dir() else artifact
+        if not file.is_file() or hash_file(file) != digest:
             return name
     return None
+
+
+def resolved_recipe(
+    repository: "Repository", calibration: "Windows | None", command: str, settings: dict[str, Any]
+) -> dict[str, Any]:
+    """A recipe that makes the same artifact. Local inputs appear by name only."""
+    return {
+        "version": 1,
+        "model": repository.name,
+        "revision": repository.commit,
+        "calibration": calibration.recipe() if calibration else {"data": "none"},
+        command: settings,
+    }

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from wq.errors import Refused
 from wq.formats import FORMATS, Format
-from wq.recipe import Gptq
+from wq.recipe import Packed
 from wq.scheme import PER_ROW, Scheme
 from wq.source.architectures import FUSED_LAYERS
 from wq.source.skeleton import Layer, Skeleton
@@ -13,9 +13,10 @@ from wq.source.skeleton import Layer, Skeleton
 DEFAULT_GROUP_SIZES = (128, 64, 32)
 
 
-def select_schemes(skeleton: Skeleton, settings: Gptq) -> tuple[dict[str, Scheme], int]:
+def select_schemes(
+    skeleton: Skeleton, settings: Packed, file_format: Format, kind: str
+) -> tuple[dict[str, Scheme], int]:
     """Each quantized layer's scheme, and the group size of those that no override names."""
-    file_format = FORMATS[settings.format]
     layers = kept_layers(skeleton, settings.ignore)
     changes: dict[str, dict[str, int | bool]] = {layer.name: {} for layer in layers}
     for pattern, override in settings.overrides.items():
@@ -25,7 +26,7 @@ def select_schemes(skeleton: Skeleton, settings: Gptq) -> tuple[dict[str, Scheme
     group_size = settings.group_size
     if group_size is None:
         group_size = _default_group_size([one for one in layers if "group_size" not in changes[one.name]], file_format)
-    base = {"bits": settings.bits, "group_size": group_size, "sym": settings.sym}
+    base = {"bits": settings.bits, "group_size": group_size, "sym": settings.sym, "kind": kind}
     schemes = {name: Scheme(**(base | change)) for name, change in changes.items()}  # type: ignore[arg-type]
 
     for layer in layers:
@@ -77,15 +78,18 @@ def _default_group_size(layers: list[Layer], file_format: Format) -> int:
 
 
 def _group_size_advice(layers: list[Layer], file_format: Format) -> str:
-    sizes = file_format.group_sizes or range(8, 1025)
+    sizes = file_format.group_sizes or (PER_ROW, *range(8, 1025))
     fitting = [str(size) for size in sizes if size > 0 and all(layer.columns % size == 0 for layer in layers)]
-    return f"use --group-size {', '.join(reversed(fitting))}{' or ' if fitting else ''}-1 (per row)"
+    choices = [*reversed(fitting), *(["-1 (per row)"] if PER_ROW in sizes else [])]
+    return f"use --group-size {', '.join(choices)}" if choices else "use --format compressed-tensors"
 
 
 def _require_fit(layer: Layer, scheme: Scheme, file_format: Format, layers: list[Layer]) -> None:
     name, size = file_format.name, scheme.group_size
     if scheme.bits not in file_format.bits:
-        other = next((f"; {entry.name} does" for entry in FORMATS.values() if scheme.bits in entry.bits), "")
+        other = next(
+            (f"; {entry.name} does" for entry in FORMATS.values() if entry.holds_mix and scheme.bits in entry.bits), ""
+        )
         widths = ", ".join(map(str, file_format.bits))
         raise Refused(f"the {name} format holds {widths} bits, and cannot hold {scheme.bits}{other}")
     if size != PER_ROW and (size <= 0 or layer.columns % size):

@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerBase
 from wq import progress
 from wq.calibration.documents import Document, read_corpus
 from wq.errors import Refused
+from wq.recipe import Calibration
 from wq.source.model import Model
 
 DEFAULT_LENGTH = 512
@@ -28,27 +29,34 @@ class Windows:
     identity: dict[str, str]
     tokens_available: int
     path: Path | None
+    seed: int
 
     @property
     def tokens_used(self) -> int:
         return min(self.ids.numel(), self.tokens_available)
 
-    def record(self) -> dict[str, Any]:
+    def fingerprint(self) -> str:
+        return hashlib.sha256(str(self.ids.shape).encode() + self.ids.numpy().tobytes()).hexdigest()
+
+    def recipe(self) -> dict[str, Any]:
         return {
-            **self.identity,
-            "samples": self.ids.shape[0],
+            "data": self.identity["data"],
+            "samples": len(self.ids),
             "seq_len": self.ids.shape[1],
-            "tokens_used": self.tokens_used,
-            "tokens_available": self.tokens_available,
-            "tokens_sha256": hashlib.sha256(self.ids.numpy().tobytes()).hexdigest(),
+            "seed": self.seed,
         }
 
+    def record(self) -> dict[str, Any]:
+        counts = {"tokens_used": self.tokens_used, "tokens_available": self.tokens_available}
+        return {**self.identity, **counts, "tokens_sha256": self.fingerprint()}
 
-def calibration_windows(model: Model, data: str, count: int, length: int | None, seed: int) -> Windows:
-    windows = _windows(model, data, count, window_length(model, length), seed, held_out=False)
-    if windows.tokens_used < (wanted := count * window_length(model, length)):
+
+def calibration_windows(model: Model, wanted: Calibration) -> Windows:
+    length = window_length(model, wanted.seq_len)
+    windows = _windows(model, wanted.data, wanted.samples, length, wanted.seed, held_out=False)
+    if windows.tokens_used < (asked := wanted.samples * length):
         name = windows.identity["data"]
-        progress.say(f"Note: {name} has only {windows.tokens_used:,} of the {wanted:,} tokens asked for; using those.")
+        progress.say(f"Note: {name} has only {windows.tokens_used:,} of the {asked:,} tokens asked for; using those.")
     return windows
 
 
@@ -78,23 +86,37 @@ def _windows(model: Model, data: str, count: int, length: int, seed: int, held_o
         drawn = torch.randperm(len(starts), generator=torch.Generator().manual_seed(seed))[:count].sort().values
         starts = starts[drawn if seed else torch.linspace(0, len(starts) - 1, count).long()]
     ids = tokens[starts[:, None] + torch.arange(length)].long()
-    if tokenizer.bos_token_id is not None and tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]:
+    if starts_with_bos(tokenizer):
         ids[:, 0] = tokenizer.bos_token_id
 
-    vocabulary = model.skeleton.model.get_input_embeddings().num_embeddings
+    vocabulary = model.skeleton.vocabulary_size
     if ids.max() >= vocabulary:
         raise Refused(f"{model.name}: the tokenizer gives id {ids.max()}, but the embedding has only {vocabulary} rows")
-    return Windows(ids, corpus.identity, len(tokens), corpus.path)
+    return Windows(ids, corpus.identity, len(tokens), corpus.path, seed)
+
+
+def starts_with_bos(tokenizer: PreTrainedTokenizerBase) -> bool:
+    return tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
+
+
+def render_chat(tokenizer: PreTrainedTokenizerBase, messages: Any, add_generation_prompt: bool = False) -> str:
+    # Some templates print today's date, which would make tomorrow's tokens differ.
+    return tokenizer.apply_chat_template(
+        messages, tokenize=False, add_generation_prompt=add_generation_prompt, strftime_now=lambda _: ""
+    )
+
+
+def plain_text(document: Document) -> str:
+    if isinstance(document, str):
+        return document
+    return "\n".join(f"{message['role']}: {message.get('content') or ''}" for message in document)
 
 
 def _render(tokenizer: PreTrainedTokenizerBase, document: Document, data: str) -> str:
-    if isinstance(document, str):
-        return document
-    if not tokenizer.chat_template:
-        return "\n".join(f"{message['role']}: {message.get('content') or ''}" for message in document)
+    if isinstance(document, str) or not tokenizer.chat_template:
+        return plain_text(document)
     try:
-        # Some templates print today's date, which would make tomorrow's tokens differ.
-        return tokenizer.apply_chat_template(document, tokenize=False, strftime_now=lambda _: "")
+        return render_chat(tokenizer, document)
     except (TemplateError, TypeError) as error:
         raise Refused(f"the model's chat template rejects a conversation in {data}: {error}") from error
 

@@ -10,8 +10,8 @@ from types import FrameType
 import typer
 
 from wq import __version__, progress
+from wq.cli import awq, gguf, gptq, ptq
 from wq.cli import eval as eval_command
-from wq.cli import gptq
 from wq.errors import Failed, first_line
 
 app = typer.Typer(
@@ -20,7 +20,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+app.command("ptq")(ptq.command)
 app.command("gptq")(gptq.command)
+app.command("awq")(awq.command)
+app.command("gguf")(gguf.command)
 app.command("eval")(eval_command.command)
 
 

@@ -28,3 +28,9 @@ TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run Python
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps. Default: cuda if there is one.")]
 Threads = Annotated[int | None, Option(min=1, help="Default: the cores that this process may use.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, also for an error.")]
+LlamaCpp = Annotated[
+    str | None, Option(metavar="DIR", help="A build of llama.cpp. Default: WQ_LLAMA_CPP, or wq builds its own once.")
+]
+Fold = Annotated[
+    bool | None, Option("--fold/--no-fold", help="Rescale channels: on for awq, off elsewhere.", show_default=False)
+]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
@@ -15,6 +15,9 @@ from wq.machine import Arithmetic
 class StageInput(NamedTuple):
     x: Tensor
     residual: Tensor | None
+
+    def residual_gap(self, other: "StageInput") -> Tensor | None:
+        return None if self.residual is None or other.residual is None else self.residual - other.residual
 
 
 class Pass(greenlet):
@@ -30,7 +33,7 @@ class Pass(greenlet):
         """None as the stage runs to the end; None as the result means that the stage was not reached."""
         self.awaited = stage
         with self.arithmetic.autocast():
-            x = None if self.dead else self.switch()
+            x: Any = None if self.dead else self.switch()
         if self.dead or stage is None:
             self.residuals.clear()
             return None

@@ -5,50 +5,56 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from wq.engine.grids import IntegerGrid
-from wq.engine.sweep import LANES, sweep_tile
+from wq.engine.grids import Grid
+from wq.engine.sweep import LANES, Swept, sweep_tile
 from wq.scheme import Quantized
 
 TILE = 128  # columns per sweep; its cost for each weight grows with this
-MEDIAN_DAMPING = 0.01  # of the median, since outlier channels inflate the mean
+PANEL = 256  # columns that take the errors of all earlier ones in one product
+MEDIAN_DAMPING = 0.3  # of the median, since outlier channels inflate the mean
 OWN_DAMPING = 0.005
+WEIGHTS_PER_SWEEP = 2**20
 
 
 @dataclass(frozen=True)
 class Factor:
-    """The damped H, with its columns in solving order, as root rootᵀ."""
+    """H, with its columns in solving order, as root rootᵀ."""
 
     order: Tensor  # [columns]
     root: Tensor  # [columns, columns], upper triangular
     extra_damping: bool
 
 
+def damp(hessian: Tensor, median_share: float | None = None) -> Tensor:
+    """In place. Directions that calibration hardly saw must not look free, since other text will use them."""
+    diagonal = hessian.diagonal()
+    typical = diagonal[diagonal > 0].median().nan_to_num(1.0)
+    diagonal.mul_(1 + OWN_DAMPING).add_((median_share or MEDIAN_DAMPING) * typical)
+    return hessian
+
+
 def factorize(hessian: Tensor, group_size: int) -> Factor:
     """Groups go by falling importance, and so do the columns within each; a group stays whole, as servers need."""
-    diagonal = hessian.diagonal()
-    groups = diagonal.view(-1, group_size)
+    groups = hessian.diagonal().view(-1, group_size)
     starts = group_size * torch.arange(len(groups), device=hessian.device)[:, None]
-    order = (groups.argsort(dim=1, descending=True, stable=True) + starts)[
-        groups.mean(1).argsort(descending=True, stable=True)
-    ].flatten()
+    within = groups.argsort(dim=1, descending=True, stable=True) + starts
+    order = within[groups.mean(1).argsort(descending=True, stable=True)].flatten()
 
     backwards = order.flip(0)  # the Cholesky factor of the reversed matrix, reversed, is upper triangular
     matrix = hessian.index_select(0, backwards).index_select(1, backwards)
-    typical = diagonal[diagonal > 0].median().nan_to_num(1.0)
-    damping = MEDIAN_DAMPING * typical + OWN_DAMPING * diagonal[backwards]
     # H is summed from rounded products, so with few tokens it can fall short of positive definite.
     for attempt in range(8):
-        matrix.diagonal().add_(damping * 4**attempt)
         lower, failed_at = torch.linalg.cholesky_ex(matrix)
         if not failed_at:
             return Factor(order, lower.flip(0, 1), extra_damping=attempt > 0)
+        matrix.diagonal().mul_(1 + 0.02 * 4**attempt)
     raise ArithmeticError("the input statistics cannot be factorized")
 
 
-def solve(weight: Tensor, factor: Factor, grid: IntegerGrid) -> Quantized:
+def solve(weight: Tensor, factor: Factor, grid: Grid, units: Tensor | None = None) -> Quantized:
     """weight: float32 [rows, columns]."""
     rows, columns = weight.shape
-    size = grid.group_size(columns)
+    size, units = grid.group_size(columns), grid.units(weight) if units is None else units
     pivots = factor.root.diagonal()
     feedback, costs = factor.root / pivots, (pivots / pivots.median()).square()
     weight = weight.index_select(1, factor.order)
@@ -56,23 +62,48 @@ def solve(weight: Tensor, factor: Factor, grid: IntegerGrid) -> Quantized:
     codes = torch.empty_like(weight, dtype=torch.uint8)
     scales, offsets = weight.new_empty(2, rows, columns // size)
 
-    def moved(part: slice) -> Tensor:
-        return torch.addmm(weight[:, part], errors[:, : part.start], feedback[: part.start, part])
+    def moved(target: Tensor, since: int, part: slice) -> Tensor:
+        """A part's target, after it has taken the errors of the columns from `since` up to it."""
+        return torch.addmm(target, errors[:, since : part.start], feedback[since : part.start, part])
 
-    def sweep(target: Tensor, part: slice, lanes: tuple[Tensor, Tensor]):  # type: ignore[no-untyped-def]
-        return sweep_tile(target, weight[:, part], feedback[part, part], costs[part], *lanes, grid.top)
+    def sweep(target: Tensor, part: slice, lanes: tuple[Tensor, Tensor]) -> Swept:
+        return sweep_tile(target, weight[:, part], feedback[part, part], costs[part], *lanes, grid.top, grid.levels)
 
-    for start, group in zip(range(0, columns, size), (factor.order[::size] // size).tolist(), strict=True):
-        target = moved(slice(start, start + size))
-        lanes = grid.candidates(target)
-        tiles = [slice(first, min(first + TILE, start + size)) for first in range(start, start + size, TILE)]
-        if len(tiles) > 1:
-            # A wide group's grid is chosen without the feedback between its tiles, and then held fixed.
-            losses = [sweep(part, tile, lanes).losses for part, tile in zip(target.split(TILE, 1), tiles, strict=True)]
-            best = torch.stack(losses).sum(0).argmin(1, keepdim=True).expand(-1, LANES)
-            lanes = lanes[0].gather(1, best), lanes[1].gather(1, best)
-        for tile in tiles:
-            swept = sweep(target if len(tiles) == 1 else moved(tile), tile, lanes)
-            codes[:, tile], errors[:, tile] = swept.codes, swept.errors
-        scales[:, group], offsets[:, group] = (values.gather(1, swept.best)[:, 0] for values in lanes)
-    return Quantized(codes.index_select(1, factor.order.argsort()), scales, offsets)
+    groups = iter((factor.order[::size] // size).tolist())
+    for panel in _slices(slice(0, columns), size * max(1, PANEL // size)):
+        targets = moved(weight[:, panel], 0, panel).split(size, 1)
+        for part, target, group in zip(_slices(panel, size), targets, groups, strict=False):
+            target = moved(target, panel.start, part)
+            lanes = grid.candidates(target, units[:, group])
+            tiles = list(zip(target.split(TILE, 1), _slices(part, TILE), strict=True))
+            if len(tiles) > 1:
+                # A wide group's grid is chosen without the feedback between its tiles, and then held fixed.
+                lanes = _only_best(lanes, [sweep(*tile, lanes).losses for tile in tiles])
+            for tile_target, tile in tiles:
+                swept = sweep(moved(tile_target, part.start, tile), tile, lanes)
+                codes[:, tile], errors[:, tile] = swept.codes, swept.errors
+            scales[:, group], offsets[:, group] = (values.gather(1, swept.best)[:, 0] for values in lanes)
+    return Quantized(codes.index_select(1, factor.order.argsort()), scales, offsets, units, grid.levels)
+
+
+def solve_without_data(weight: Tensor, grid: Grid) -> Quantized:
+    """All inputs count alike, so no error is fed back and each group is a problem of its own."""
+    rows, columns = weight.shape
+    size, units = grid.group_size(columns), grid.units(weight)
+    factor = Factor(torch.arange(size, device=weight.device), torch.eye(size, device=weight.device), False)
+    step = max(1, WEIGHTS_PER_SWEEP // size)
+    chunks = zip(weight.reshape(-1, size).split(step), units.flatten(0, 1).split(step), strict=True)
+    solved = [solve(chunk, factor, grid, chunk_units[:, None]) for chunk, chunk_units in chunks]
+    codes, scales, offsets = (
+        torch.cat(parts).view(rows, -1) for parts in zip(*((s.codes, s.scales, s.offsets) for s in solved), strict=True)
+    )
+    return Quantized(codes, scales, offsets, units, grid.levels)
+
+
+def _only_best(lanes: tuple[Tensor, Tensor], losses: list[Tensor]) -> tuple[Tensor, Tensor]:
+    best = torch.stack(losses).sum(0).argmin(1, keepdim=True).expand(-1, LANES)
+    return lanes[0].gather(1, best), lanes[1].gather(1, best)
+
+
+def _slices(whole: slice, size: int) -> list[slice]:
+    return [slice(start, min(start + size, whole.stop)) for start in range(whole.start, whole.stop, size)]

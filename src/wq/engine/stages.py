@@ -1,6 +1,6 @@
 """A block's layers in the order that they run, found by watching one small forward pass."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -21,7 +21,7 @@ class Stage:
 
 
 @contextmanager
-def watching(block: nn.Module, watchers: dict[str, Callable[[Tensor], None]]) -> Iterator[None]:
+def watching(block: nn.Module, watchers: Mapping[str, Callable[[Tensor], None]]) -> Iterator[None]:
     """Calls each watcher with the input of the module that it is listed under."""
 
     def hook(watcher: Callable[[Tensor], None], _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -7,21 +7,23 @@ single ones only through the source, at less than half the cost.
 import torch
 from torch import Tensor
 
-from wq.engine.solver import factorize
-from wq.machine import linear
+from wq.engine.solver import damp, factorize
+from wq.machine import Arithmetic, linear
 
 PANEL = 192  # H is symmetric, so only the panels on and above its diagonal are computed
-RIDGE = 0.02  # of the diagonal, for the drift's fit
+RIDGE, RIDGE_OF_MEDIAN = 0.02, 0.3  # for the drift's fit: of each diagonal entry, and of their median
 
 
 class Moment:
     """Σ x xᵀ over tokens."""
 
-    def __init__(self, columns: int, device: torch.device) -> None:
-        self.upper = torch.zeros(columns, columns, device=device)
+    def __init__(self, columns: int, arithmetic: Arithmetic) -> None:
+        self.upper = torch.zeros(columns, columns, device=arithmetic.device)
+        self.dtype = arithmetic.products
         self.tokens = 0
 
     def add(self, x: Tensor) -> None:
+        x = x.flatten(0, -2).to(self.dtype)
         columns = x.shape[1]
         panel = PANEL * max(1, columns // (4 * PANEL)) if x.is_cpu else columns
         for start in range(0, columns, panel):
@@ -36,15 +38,12 @@ def mean_of(*moments: Moment) -> Tensor:
 
 
 class Statistics:
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, single: Moment, arithmetic: Arithmetic) -> None:
         self._weight = weight  # [rows, columns] of all the stage's layers, in the type of the products
-        self._single, self._paired = (Moment(weight.shape[1], weight.device) for _ in range(2))
+        self._single, self._paired = single, Moment(weight.shape[1], arithmetic)
         self._drifts: dict[int, Tensor] = {}  # by half of the pairs: Σ (what the quantized model lacks) x'ᵀ
         self._drift_tokens = [0, 0]
         self._drift_is_of_inputs = False
-
-    def add(self, x: Tensor) -> None:
-        self._single.add(self._tokens(x))
 
     def add_pair(self, half: int, x: Tensor, drifted: Tensor, residual_gap: Tensor | None) -> None:
         """`residual_gap` is the source's residual stream less the quantized model's, where this stage adds to it."""
@@ -76,7 +75,7 @@ class Statistics:
         # H must come from the same tokens as C. With the single windows in it the fit overshoots, more in each block.
         hessian = mean_of(self._paired)
         hessian.diagonal().mul_(1 + RIDGE)
-        factor = factorize(hessian, len(hessian))
+        factor = factorize(damp(hessian, RIDGE_OF_MEDIAN), len(hessian))
         fits = []
         for half, total in sorted(self._drifts.items()):
             drift = total.index_select(1, factor.order) / self._drift_tokens[half]

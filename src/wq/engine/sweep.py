@@ -9,6 +9,7 @@ from torch import Tensor
 
 LANES = 32  # candidate grids, one per SIMD lane
 ROWS_AT_ONCE = 4
+UNEVEN_LEVELS = 16
 STEP = 8  # earlier columns whose errors are added in one pass over the lanes
 
 
@@ -20,7 +21,14 @@ class Swept(NamedTuple):
 
 
 def sweep_tile(
-    target: Tensor, weight: Tensor, feedback: Tensor, costs: Tensor, scales: Tensor, offsets: Tensor, top: int
+    target: Tensor,
+    weight: Tensor,
+    feedback: Tensor,
+    costs: Tensor,
+    scales: Tensor,
+    offsets: Tensor,
+    top: int,
+    levels: tuple[int, ...] = (),
 ) -> Swept:
     """Column j is rounded from target_j + Σ_{k<j} error_k feedback_kj, at a loss of costs_j × (that − its level)²."""
     rows, columns = target.shape
@@ -34,7 +42,7 @@ def sweep_tile(
     inputs = (tensor.contiguous().cpu().numpy() for tensor in (target, weight, shares, costs, scales, offsets))
     threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
     numba.set_num_threads(threads)
-    _sweep(threads, *inputs, np.float32(top), *(tensor.numpy() for tensor in swept))
+    _sweep(threads, *inputs, np.float32(top), np.array(levels, np.float32), *(tensor.numpy() for tensor in swept))
     return Swept(*(tensor.to(target.device) for tensor in swept))
 
 
@@ -45,13 +53,16 @@ def _sweep(threads, *arrays):  # type: ignore[no-untyped-def]
 
 
 @numba.njit(fastmath=True, error_model="numpy")
-def _sweep_rows(thread, threads, target, weight, shares, costs, scales, offsets, top, losses, best, codes, errors):  # type: ignore[no-untyped-def]
+def _sweep_rows(
+    thread, threads, target, weight, shares, costs, scales, offsets, top, levels, losses, best, codes, errors
+):  # type: ignore[no-untyped-def]
     rows, columns = target.shape
     # The lanes of a few rows lie end to end. Their count is no constant, or LLVM would unroll instead of vectorising.
     width = ROWS_AT_ONCE * scales.shape[1]
     lanes = scales.shape[1]
     error = np.zeros((shares.shape[1], width), np.float32)
-    code = np.empty((columns, width), np.uint8)
+    code = np.empty((columns, width), np.float32)
+    level = np.empty(width, np.float32)
     moved = np.empty(width, np.float32)
     original = np.empty(width, np.float32)
     scale = np.empty(width, np.float32)
@@ -81,12 +92,22 @@ def _sweep_rows(thread, threads, target, weight, shares, costs, scales, offsets,
                     for step in range(STEP):
                         total += error[k + np.uint64(step), lane] * shares[j, k + np.uint64(step)]
                     moved[lane] = total
+            if len(levels):
+                for lane in range(width):
+                    twice, found, steps = np.float32(2) * moved[lane] * inverse[lane], levels[0], np.float32(0)
+                    for step in range(1, UNEVEN_LEVELS):
+                        above = np.float32(twice > levels[step - 1] + levels[step])
+                        found += above * (levels[step] - levels[step - 1])
+                        steps += above
+                    level[lane], code[j, lane] = found, steps
+            else:
+                for lane in range(width):
+                    nearest = min(max(np.rint((moved[lane] + offset[lane]) * inverse[lane]), np.float32(0)), top)
+                    level[lane] = code[j, lane] = nearest
             cost = costs[j]
             for lane in range(width):
-                nearest = min(max(np.rint((moved[lane] + offset[lane]) * inverse[lane]), np.float32(0)), top)
-                value = scale[lane] * nearest - offset[lane]
+                value = scale[lane] * level[lane] - offset[lane]
                 loss[lane] += cost * (moved[lane] - value) * (moved[lane] - value)
-                code[j, lane] = np.int32(nearest)
                 error[j, lane] = original[lane] - value
         for index in range(min(ROWS_AT_ONCE, end - first)):
             row, base, chosen = first + index, index * lanes, 0
@@ -96,5 +117,5 @@ def _sweep_rows(thread, threads, target, weight, shares, costs, scales, offsets,
                     chosen = lane
             best[row, 0] = chosen
             for j in range(columns):
-                codes[row, j] = code[j, base + chosen]
+                codes[row, j] = np.int32(code[j, base + chosen])
                 errors[row, j] = error[j, base + chosen]

@@ -1,22 +1,20 @@
-"""Quantizes a model block by block, with the source model and the quantized one running side by side."""
+"""Quantizes a model block by block, with the source model and the quantized ones running side by side."""
 
-import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
-from itertools import groupby
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from wq import memory
-from wq.engine.grids import IntegerGrid
+from wq.engine.folding import Fold, find_fold
+from wq.engine.grids import Grid
 from wq.engine.passes import Pass, pausable
-from wq.engine.solver import Factor, factorize, solve
 from wq.engine.stages import Stage, trace_stages, watching
-from wq.engine.statistics import Statistics
+from wq.engine.statistics import Moment, Statistics, mean_of
+from wq.engine.student import BlockResult, StudentBlock
 from wq.errors import Refused
-from wq.scheme import Quantized
 from wq.source.runner import Batch, Runner
 
 PAIRED_SHARE = 1 / 4
@@ -24,94 +22,94 @@ FEWEST_PAIRED = 16
 PROBE_TOKENS = 8
 
 
-class Pair(NamedTuple):
-    """The same windows in both models."""
-
-    half: int
-    source: Batch
-    quantized: Batch
-
-
 class Walk:
-    def __init__(self, runner: Runner, windows: Tensor, grids: Mapping[str, IntegerGrid]) -> None:
-        self.runner = runner
-        self.grids = grids
-        self.redamped: list[str] = []
+    def __init__(
+        self, runner: Runner, windows: Tensor, students: Sequence[Mapping[str, Grid | None]], fold: bool = False
+    ) -> None:
+        """Each student is one quantized model, given as the grids of the same layers. They share the source's pass."""
+        self.runner, self.students, self.fold = runner, students, fold
         count = len(windows)
-        paired = torch.linspace(0, count - 1, min(count, max(round(count * PAIRED_SHARE), FEWEST_PAIRED))).round().long()
+        paired = (
+            torch.linspace(0, count - 1, min(count, max(round(count * PAIRED_SHARE), FEWEST_PAIRED))).round().long()
+        )
         single = torch.ones(count, dtype=torch.bool).index_fill(0, paired, False)
         halves = [(half, ids) for half in (0, 1) for ids in runner.split(windows[paired[half::2]])]
-        twice = [ids for _, ids in halves for _ in range(2)]
-        batches = iter(runner.embed([windows[:1, :PROBE_TOKENS], *twice, *runner.split(windows[single])]))
+        for_each_model = [ids for _ in range(1 + len(students)) for _, ids in halves]
+        batches = iter(runner.embed([windows[:1, :PROBE_TOKENS], *for_each_model, *runner.split(windows[single])]))
+        self._halves = [half for half, _ in halves]
         self._probe = next(batches)
-        self._pairs = [Pair(half, next(batches), next(batches)) for half, _ in halves]
+        self._paired = [[next(batches) for _ in halves] for _ in range(1 + len(students))]  # the source's come first
         self._singles = list(batches)
 
-    def quantize_block(self, index: int) -> dict[str, Quantized]:
+    def quantize_block(self, index: int) -> list[BlockResult]:
         """Blocks must come in order."""
-        arithmetic, prefix = self.runner.arithmetic, self.runner.skeleton.prefix(index)
-        source = self.runner.block(index)
-        quantized = copy.deepcopy(source, {id(tensor): tensor for tensor in source.parameters()})
-        layers = [name.removeprefix(prefix) for name in self.grids if name.startswith(prefix)]
-
-        def advance(block: nn.Module, batch: Batch) -> Tensor:
-            batch.hidden = self.runner.run(block, index, batch)
-            return batch.hidden
-
-        with arithmetic.autocast():
-            stages = trace_stages(source, layers, partial(advance, source, self._probe))
-            weights = (torch.cat([source.get_submodule(name).weight for name in stage.layers]) for stage in stages)
-            statistics = dict(zip(stages, map(Statistics, weights), strict=True))
-            with watching(source, {stage.layers[0]: statistics[stage].add for stage in stages}):
+        runner, prefix = self.runner, self.runner.skeleton.prefix(index)
+        source = runner.block(index)
+        students = [StudentBlock(source, prefix, runner.weights, grids) for grids in self.students]
+        layers = [name.removeprefix(prefix) for name in self.students[0] if name.startswith(prefix)]
+        with runner.arithmetic.autocast():
+            probe = partial(runner.run, source, index, self._probe)
+            stages = trace_stages(source, layers, probe)
+            folds = {stage: find_fold(source, stage, probe) if self.fold else None for stage in stages}
+            self._probe.hidden = probe()
+            moments = {stage: Moment(_stacked(source, stage).shape[1], runner.arithmetic) for stage in stages}
+            with watching(source, {stage.layers[0]: moments[stage].add for stage in stages}):
                 for batch in self._singles:
-                    advance(source, batch)
-
-        passes = [
-            (half, Pass(partial(advance, source, ours), arithmetic), Pass(partial(advance, quantized, theirs), arithmetic))
-            for half, ours, theirs in self._pairs
-        ]
-        solved: dict[str, Quantized] = {}
-        with pausable(source, stages), pausable(quantized, stages):
-            for stage in stages:
-                for half, source_pass, quantized_pass in passes:
-                    exact, drifted = source_pass.run_until(stage), quantized_pass.run_until(stage)
-                    if exact and drifted:
-                        gap = None if stage.residual is None else exact.residual - drifted.residual
-                        statistics[stage].add_pair(half, exact.x, drifted.x, gap)
-                    if stage is stages[-1]:
-                        source_pass.run_until(None)  # at once, since a paused pass holds its widest activations
-                if stage in stages[1::2]:  # often enough to bound the heap, and seldom enough to cost no time
-                    memory.trim()
-                solved |= self._solve_stage(quantized, prefix, stage, statistics.pop(stage))
-            for _, source_pass, quantized_pass in passes:
-                source_pass.run_until(None)
-                quantized_pass.run_until(None)
-        if not all(batch.hidden.sum().isfinite() for _, *batches in self._pairs for batch in batches):
+                    self._advance(source, index, batch)
+        self._solve_in_step(index, source, students, moments, folds)
+        if not all(batch.hidden.sum().isfinite() for batches in self._paired for batch in batches):
             last = prefix + stages[-1].layers[0] if stages else prefix.rstrip(".")
             raise Refused(f"the output of {last} is NaN or infinite on the calibration text")
-        return solved
+        return [student.result for student in students]
 
-    def _solve_stage(self, block: nn.Module, prefix: str, stage: Stage, statistics: Statistics) -> dict[str, Quantized]:
-        """Also puts the quantized weights into the block."""
-        hessian = statistics.hessian()
-        if not statistics.is_finite():
-            raise Refused(f"the input of {prefix}{stage.layers[0]} is NaN or infinite on the calibration text")
-        # Read again, because the block's copy may have been rounded to the type of the products.
-        weight = torch.cat([self.runner.weights.read(f"{prefix}{name}.weight") for name in stage.layers])
-        weight = weight.to(hessian.device, torch.float32).add_(statistics.correction())
+    def head_hessian(self) -> Tensor:
+        """Of the output head's inputs, once every block is done."""
+        moment = Moment(self.runner.skeleton.model.get_output_embeddings().in_features, self.runner.arithmetic)
+        for x in self.runner.head_inputs([*self._paired[0], *self._singles]):
+            moment.add(x)
+        return mean_of(moment)
 
-        factors: dict[int, Factor] = {}
-        solved: dict[str, Quantized] = {}
-        for grid, alike in groupby(stage.layers, lambda name: self.grids[prefix + name]):
-            modules = {prefix + name: block.get_submodule(name) for name in alike}
-            sizes = [module.out_features for module in modules.values()]
-            size = grid.group_size(len(hessian))
-            if size not in factors:
-                factors[size] = factorize(hessian, size)
-            if factors[size].extra_damping:
-                self.redamped += modules
-            stacked, weight = solve(weight[: sum(sizes)], factors[size], grid), weight[sum(sizes) :]
-            for (name, module), part in zip(modules.items(), stacked.split(sizes), strict=True):
-                solved[name] = part
-                module.weight = nn.Parameter(part.decode().to(module.weight.dtype), requires_grad=False)
-        return solved
+    def _solve_in_step(
+        self,
+        index: int,
+        source: nn.Module,
+        students: list[StudentBlock],
+        moments: dict[Stage, Moment],
+        folds: dict[Stage, Fold | None],
+    ) -> None:
+        arithmetic, stages = self.runner.arithmetic, list(moments)
+        blocks = [source, *(student.module for student in students)]
+        passes = [  # by batch, then by model
+            [
+                Pass(partial(self._advance, block, index, batch), arithmetic)
+                for block, batch in zip(blocks, same, strict=True)
+            ]
+            for same in zip(*self._paired, strict=True)
+        ]
+        with ExitStack() as hooks:
+            for block in blocks:
+                hooks.enter_context(pausable(block, stages))
+            for stage in stages:
+                weight, single = _stacked(source, stage), moments.pop(stage)
+                statistics = [Statistics(weight, single, arithmetic) for _ in students]
+                for half, (source_pass, *student_passes) in zip(self._halves, passes, strict=True):
+                    exact = source_pass.run_until(stage)
+                    for student_pass, sums in zip(student_passes, statistics, strict=True):
+                        if (drifted := student_pass.run_until(stage)) and exact:
+                            sums.add_pair(half, exact.x, drifted.x, exact.residual_gap(drifted))
+                    if stage is stages[-1]:
+                        source_pass.run_until(None)  # at once, since a paused pass holds its widest activations
+                if stage in stages[1::2]:  # often enough to bound the heap, and seldom enough to cost little time
+                    memory.trim()
+                for student in students:
+                    student.solve(stage, statistics.pop(0), folds[stage])
+            for same in passes:
+                for one in same:
+                    one.run_until(None)
+
+    def _advance(self, block: nn.Module, index: int, batch: Batch) -> None:
+        batch.hidden = self.runner.run(block, index, batch)
+
+
+def _stacked(block: nn.Module, stage: Stage) -> Tensor:
+    return torch.cat([block.get_parameter(f"{name}.weight") for name in stage.layers])

@@ -15,7 +15,7 @@ from wq.calibration.windows import held_out_windows, window_length
 from wq.engine.grids import IntegerGrid
 from wq.errors import GateFailed, Refused, first_line
 from wq.evaluate.quality import compare
-from wq.evaluate.stock import DecodedWeights, load_whole
+from wq.evaluate.stock import DecodedWeights
 from wq.machine import faithful_arithmetic
 from wq.scheme import Scheme
 from wq.source.checkpoint import Weights
@@ -44,7 +44,7 @@ def check_windows(model: Model) -> Tensor:
 
 
 def check_checkpoint(
-    folder: Path, source: Model, schemes: Mapping[str, Scheme], windows: Tensor, device: torch.device
+    folder: Path, loader: str, source: Model, schemes: Mapping[str, Scheme], windows: Tensor, device: torch.device
 ) -> dict[str, Any]:
     """Returns the record's account of the check, or raises GateFailed."""
     try:
@@ -54,7 +54,7 @@ def check_checkpoint(
         carried = source.checkpoint.keys.keys() - source.skeleton.stored_shapes.keys()
         wrong = sorted(unexpected ^ carried)
         if not wrong and source.skeleton.parameter_count < LOAD_WHOLE_BELOW:
-            wrong = load_whole(artifact, source.architecture.loader(decoded.format.name) or "", decoded)
+            wrong = decoded.load_whole(loader)
     except (OSError, MemoryError):
         raise
     except Exception as error:
@@ -64,6 +64,9 @@ def check_checkpoint(
     memory.release()
 
     def round_plainly(scheme: Scheme, weight: Tensor) -> Tensor:
+        if scheme.kind == "float8":
+            scales = weight.float().abs().amax(1, keepdim=True).clamp(min=1e-12) / torch.finfo(torch.float8_e4m3fn).max
+            return (weight / scales).to(torch.float8_e4m3fn).float() * scales
         return IntegerGrid(scheme).round_plainly(weight.to(device)).decode()
 
     changes = {f"{name}.weight": partial(round_plainly, scheme) for name, scheme in schemes.items()}
@@ -74,20 +77,23 @@ def measure(source: Model, artifact: Weights, plain: Weights, windows: Tensor, d
     arithmetic = faithful_arithmetic(device, source.dtype)
     reference, *others = (Runner(source.skeleton, one, arithmetic) for one in (source.checkpoint, artifact, plain))
     measured, yardstick = (quality.summary() for quality in compare(reference, others, windows, "Checking"))
-    kl = measured["kl"]
     if math.isnan(measured["source_ppl"]):
         raise Refused(f"{source.name} itself gives NaN on ordinary text; the source model is broken")
+    return judge(measured, yardstick["kl"], NOISE[arithmetic.activations], windows[:, 1:].numel())
+
+
+def judge(measured: Mapping[str, float], plain_kl: float | None, noise: float, tokens: int) -> dict[str, Any]:
+    kl = measured["kl"]
     if not math.isfinite(kl):
         raise GateFailed(f"the artifact's KL to its source is {kl}")
-    limit = max(NOISE[arithmetic.activations], WORSE_THAN_PLAIN * yardstick["kl"])
-    if kl > limit:
+    if plain_kl is not None and kl > max(noise, WORSE_THAN_PLAIN * plain_kl):
         raise GateFailed(
-            f"the artifact's KL, {kl:.4g}, is over twice plain rounding's, {yardstick['kl']:.4g}; "
+            f"the artifact's KL, {kl:.4g}, is over twice plain rounding's, {plain_kl:.4g}; "
             "if the calibration text is short or narrow, give more"
         )
-    figures = {"kl": kl, "plain_rounding_kl": yardstick["kl"], "top1": measured["top1"]}
+    figures = {"kl": kl, "plain_rounding_kl": math.nan if plain_kl is None else plain_kl, "top1": measured["top1"]}
     rounded = {name: float(f"{value:.5g}") if math.isfinite(value) else None for name, value in figures.items()}
-    return {**rounded, "text": "builtin", "tokens": windows[:, 1:].numel()}
+    return {**rounded, "text": "builtin", "tokens": tokens}
 
 
 def require_within(kl: float, max_kl: float | None) -> None:

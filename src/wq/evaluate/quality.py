@@ -46,23 +46,26 @@ def compare(source: Runner, others: Sequence[Runner], windows: Tensor, descripti
             report(done := done + amount)
 
         for ids in rounds:
-            hidden = [_last_hidden(runner, ids, step).split(TOKENS_PER_HEAD_CALL) for runner in runners]
+            hidden = [last_hidden(runner, ids, step).flatten(0, 1).split(TOKENS_PER_HEAD_CALL) for runner in runners]
             memory.trim()
             heads = [runner.head() for runner in runners]
             targets = ids[:, 1:].flatten().to(source.arithmetic.device).split(TOKENS_PER_HEAD_CALL)
             for target, *parts in zip(targets, *hidden, strict=True):
                 reference = heads[0](parts[0])
-                figures.append(_figures(reference, [head(part) for head, part in zip(heads[1:], parts[1:], strict=True)], target))
+                figures.append(
+                    _figures(reference, [head(part) for head, part in zip(heads[1:], parts[1:], strict=True)], target)
+                )
                 step(head_steps / len(targets))
     return [Quality(*values.view(4, len(windows), -1)) for values in torch.cat(figures, -1).cpu()]
 
 
-def _last_hidden(runner: Runner, ids: Tensor, step: Callable[[], None]) -> Tensor:
+def last_hidden(runner: Runner, ids: Tensor, step: Callable[[], None] = lambda: None) -> Tensor:
+    """The last block's output [windows, tokens - 1, width], at each position that has a next token."""
     batches = runner.embed(runner.split(ids))
     for index in range(len(runner.skeleton.blocks)):
         runner.advance(index, batches)
         step()
-    return torch.cat([batch.hidden[:, :-1].flatten(0, 1) for batch in batches])
+    return torch.cat([batch.hidden[:, :-1] for batch in batches])
 
 
 def _figures(reference: Tensor, others: list[Tensor], target: Tensor) -> Tensor:

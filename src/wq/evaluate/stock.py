@@ -8,10 +8,11 @@ import torch
 import transformers
 from torch import Tensor
 from transformers import AutoModelForCausalLM
-from transformers.quantizers.auto import get_hf_quantizer
+from transformers.quantizers.auto import AutoQuantizationConfig, get_hf_quantizer
 
 from wq.errors import Refused
-from wq.formats import FORMATS
+from wq.formats import FORMATS, format_of
+from wq.formats.base import StoredLayer
 from wq.source.checkpoint import Weights
 from wq.source.model import Model
 
@@ -23,52 +24,73 @@ class DecodedWeights:
     """Gives a quantized checkpoint's layers as dense weights, one at a time."""
 
     def __init__(self, model: Model) -> None:
-        method = (model.quantization or {}).get("quant_method")
-        formats = {entry.quant_method: entry for entry in FORMATS.values()}
-        if method not in formats:
-            raise Refused(f"{model.name} is quantized with '{method}', and wq reads {', '.join(formats)}")
-        self.format = formats[method]
-        self.checkpoint = model.checkpoint
-        quantizer, config, device_map = get_hf_quantizer(self.loading_config(model), None, {"": "cpu"}, True, {})
-        with torch.device("meta"):
-            self.stock = AutoModelForCausalLM.from_config(config, trust_remote_code=model.trust_remote_code)
-            quantizer.preprocess_model(model=self.stock, dtype=model.dtype, device_map=device_map, checkpoint_files=None)
-        self.config = quantizer.quantization_config
-        self.shapes = {name: tuple(tensor.shape) for name, tensor in self.stock.state_dict().items()}
+        found = format_of(model.quantization or {})
+        if found is None:
+            method = (model.quantization or {}).get("quant_method")
+            raise Refused(f"{model.name} is quantized with '{method}', and wq reads {', '.join(FORMATS)}")
+        self.model, self.format, self.checkpoint = model, found, model.checkpoint
+        self._stock: Any = None
+        if found.replaces_modules:
+            self._build_stock_model()
+            self.shapes = {name: tuple(tensor.shape) for name, tensor in self._stock.state_dict().items()}
+        else:
+            self._config = AutoQuantizationConfig.from_dict(model.quantization)
+            self.shapes = self._shapes_as_stored()
         self.checkpoint.require_complete(model.name, self.shapes)
+        self._parts: dict[str, list[str]] = {}
+        for name in self.shapes:
+            self._parts.setdefault(name.rpartition(".")[0], []).append(name.rpartition(".")[2])
 
     def read(self, name: str) -> Tensor:
         if name in self.shapes:
             return self.checkpoint.read(name)
         layer = name.removesuffix(".weight")
-        module = self.stock.get_submodule(layer)
-        tensors = {part: self.checkpoint.read(f"{layer}.{part}") for part in module.state_dict()}
-        return self.format.decode(module, tensors, self.config)
+        tensors = {part: self.checkpoint.read(f"{layer}.{part}") for part in self._parts[layer]}
+        module = self._stock and self._stock.get_submodule(layer)
+        return self.format.decode(StoredLayer(layer, tensors, module, self._config, self.checkpoint.files.metadata))
 
-    def loading_config(self, model: Model) -> Any:
-        config = copy.deepcopy(model.config)
-        config.quantization_config = {**config.quantization_config, **self.format.loading_options}
+    def load_whole(self, loader: str) -> list[str]:
+        """Loads the checkpoint as a user would. Returns the tensors that the loader found missing or misshapen."""
+        folder, trust = str(self.model.repository.folder), self.model.trust_remote_code
+        if loader.startswith("gptqmodel"):
+            from gptqmodel import GPTQModel
+
+            GPTQModel.load(folder, device="cpu", backend="torch", trust_remote_code=trust)
+            return []
+        if loader == "transformers-cuda" and not torch.cuda.is_available():
+            return []
+        transformers.logging.disable_progress_bar()
+        _, report = AutoModelForCausalLM.from_pretrained(
+            folder,
+            config=self._loading_config(),
+            device_map="cpu" if loader == "transformers" else "cuda",
+            output_loading_info=True,
+            trust_remote_code=trust,
+        )
+        return [*report["missing_keys"], *map(str, report["mismatched_keys"])]
+
+    def _build_stock_model(self) -> None:
+        quantizer, config, device_map = get_hf_quantizer(self._loading_config(), None, {"": "cpu"}, True, {})
+        with torch.device("meta"):
+            self._stock = AutoModelForCausalLM.from_config(config, trust_remote_code=self.model.trust_remote_code)
+            quantizer.preprocess_model(self._stock, self.model.dtype, device_map=device_map, checkpoint_files=None)
+        self._config = quantizer.quantization_config
+
+    def _shapes_as_stored(self) -> dict[str, tuple[int, ...]]:
+        """The dense model's, with the file's own parts for each layer that has some in place of a weight."""
+        shapes, keys = dict(self.model.skeleton.stored_shapes), self.checkpoint.keys
+        for name in keys.keys() - shapes.keys():
+            weight = f"{name.rpartition('.')[0]}.weight"
+            if weight in self.model.skeleton.stored_shapes and weight not in keys:
+                shapes.pop(weight, None)
+                shapes[name] = self.checkpoint.files.shapes[keys[name]]
+        return shapes
+
+    def _loading_config(self) -> Any:
+        config = copy.deepcopy(self.model.config)
+        config.quantization_config = {**(self.model.quantization or {}), **self.format.loading_options}
         return config
 
 
 def dense_weights(model: Model) -> Weights:
     return DecodedWeights(model) if model.quantization else model.checkpoint
-
-
-def load_whole(model: Model, loader: str, decoded: DecodedWeights) -> list[str]:
-    """Loads the checkpoint as a user would. Returns the tensors that the loader found missing or misshapen."""
-    folder = str(model.repository.folder)
-    if loader == "gptqmodel":
-        from gptqmodel import GPTQModel
-
-        GPTQModel.load(folder, device="cpu", backend="torch", trust_remote_code=model.trust_remote_code)
-        return []
-    transformers.logging.disable_progress_bar()
-    _, report = AutoModelForCausalLM.from_pretrained(
-        folder,
-        config=decoded.loading_config(model),
-        device_map="cpu",
-        output_loading_info=True,
-        trust_remote_code=model.trust_remote_code,
-    )
-    return [*report["missing_keys"], *map(str, report["mismatched_keys"])]

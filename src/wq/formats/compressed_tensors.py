@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from wq.formats.base import Format
+from wq.formats.base import Format, StoredLayer
 from wq.formats.bits import pack_rows
 from wq.scheme import PER_ROW, Quantized, Scheme
 
@@ -51,9 +51,10 @@ class CompressedTensorsFormat(Format):
             "ignore": list(untouched),
         }
 
-    def decode(self, module: nn.Module, tensors: dict[str, Tensor], config: Any) -> Tensor:
+    def decode(self, layer: StoredLayer) -> Tensor:
         from compressed_tensors.compressors import BaseCompressor
 
-        scheme: Any = module.quantization_scheme
+        scheme = layer.module.quantization_scheme
         compressor = BaseCompressor.get_value_from_registry(getattr(scheme.format, "value", scheme.format))
-        return compressor.decompress({**tensors, "weight_scale": tensors["weight_scale"].float()}, scheme)["weight"]
+        tensors = layer.tensors | {"weight_scale": layer.tensors["weight_scale"].float()}
+        return compressor.decompress(tensors, scheme)["weight"]

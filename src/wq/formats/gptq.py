@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from wq.formats.base import Format
+from wq.formats.base import Format, StoredLayer
 from wq.formats.bits import pack_rows
 from wq.scheme import PER_ROW, Quantized, Scheme
 
@@ -38,7 +38,7 @@ class GptqFormat(Format):
 
     def config(self, schemes: Mapping[str, Scheme], untouched: Sequence[str], ignored: Sequence[str]) -> dict[str, Any]:
         (scheme,) = set(schemes.values())
-        config = {
+        config: dict[str, Any] = {
             "quant_method": self.quant_method,
             "checkpoint_format": "gptq" if scheme.sym else "gptq_v2",
             "bits": scheme.bits,
@@ -54,11 +54,15 @@ class GptqFormat(Format):
             config["dynamic"] = {f"-:^{re.escape(name)}$": {} for name in ignored}
         return config
 
-    def decode(self, module: nn.Module, tensors: dict[str, Tensor], config: Any) -> Tensor:
+    def decode(self, layer: StoredLayer) -> Tensor:
         from gptqmodel.utils.model import convert_gptq_v1_to_v2_format_module
 
-        layer: Any = copy.deepcopy(module)
-        layer.load_state_dict({**tensors, "scales": tensors["scales"].float(), "qzeros": tensors["qzeros"].clone()}, assign=True)
-        if config.format == "gptq":
-            convert_gptq_v1_to_v2_format_module(layer, bits=config.bits, pack_dtype=torch.int32)
-        return layer.train().dequantize_weight().T
+        module, tensors = copy.deepcopy(layer.module), layer.tensors
+        own = {
+            "scales": tensors["scales"].float(),
+            "qzeros": tensors["qzeros"].clone(),
+        }  # it changes the zeros in place
+        module.load_state_dict(tensors | own, assign=True)
+        if layer.config.format == "gptq":
+            convert_gptq_v1_to_v2_format_module(module, bits=layer.config.bits, pack_dtype=torch.int32)
+        return module.train().dequantize_weight().T

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
+from wq import progress
 from wq.errors import Refused
 from wq.source.skeleton import Skeleton
 from wq.source.tensors import TensorFiles
@@ -40,8 +41,11 @@ class Checkpoint:
                 self.keys[name] = key
 
     def read(self, name: str) -> Tensor:
-        tensor = self.files.read(self.keys[self.stored_name(name)])
+        tensor = self.read_stored(name)
         return tensor.T.contiguous() if name in self.skeleton.transposed else tensor
+
+    def read_stored(self, name: str) -> Tensor:
+        return self.files.read(self.keys[self.stored_name(name)])
 
     def stored_name(self, name: str) -> str:
         """Tied tensors are stored once, under either name."""
@@ -53,15 +57,20 @@ class Checkpoint:
         """The key to save a tensor under: the source's, which servers know, with the prefix if that was left out."""
         return name if name.endswith(f".{self.keys[name]}") else self.keys[name]
 
-    def parameter_names(self) -> list[str]:
-        return [name for name, _ in self.skeleton.model.named_parameters() if name in self.keys]
+    def redundant_twins(self) -> list[str]:
+        """Pickled checkpoints hold a tied tensor under both of its names."""
+        stored = [pair for pair in self.skeleton.tied.items() if set(pair) <= self.keys.keys()]
+        return [twin for twin, original in stored if self.read(twin).equal(self.read(original))]
 
-    def require_finite(self, name: str) -> None:
-        tensor = self.files.read(self.keys[name])
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise Refused(f"{name} is stored as {tensor.dtype}, so the source is already quantized")
-        if tensor.numel() and not all(extreme.isfinite() for extreme in tensor.aminmax()):
-            raise Refused(f"{name} holds NaN or infinity; the source model is broken")
+    def require_finite(self) -> None:
+        """One quick pass now is cheaper than finding NaN in the last block."""
+        names = [name for name, _ in self.skeleton.model.named_parameters() if name in self.keys]
+        for name in progress.track(names, "Reading the weights"):
+            tensor = self.read_stored(name)
+            if not tensor.is_floating_point() or tensor.element_size() < 2:
+                raise Refused(f"{name} is stored as {tensor.dtype}, so the source is already quantized")
+            if tensor.numel() and not all(extreme.isfinite() for extreme in tensor.aminmax()):
+                raise Refused(f"{name} holds NaN or infinity; the source model is broken")
 
     def require_complete(self, model_name: str, shapes: dict[str, tuple[int, ...]]) -> None:
         for name, shape in shapes.items():

@@ -1,12 +1,15 @@
 """A model to quantize or to measure: its config and tokenizer at once, its weights on demand."""
 
 from functools import cached_property
+from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from wq.errors import Refused, first_line
+from wq.hashing import hash_file
 from wq.source.architectures import architecture_of
 from wq.source.checkpoint import Checkpoint
 from wq.source.repository import SIDE_FILES, Repository
@@ -18,6 +21,7 @@ class Model:
     def __init__(self, repository: Repository, trust_remote_code: bool = False) -> None:
         self.repository = repository
         self.name = repository.name
+        self.short_name = repository.name.rpartition("/")[2]
         self.trust_remote_code = trust_remote_code
         self.raw_config = repository.read_json("config.json")
         self._require_known_architecture()
@@ -44,6 +48,24 @@ class Model:
     @property
     def context_length(self) -> int | None:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    @property
+    def head_size(self) -> int:
+        config = self.config.get_text_config()
+        return getattr(config, "head_dim", None) or config.hidden_size // getattr(config, "num_attention_heads", 1)
+
+    @property
+    def portable_config(self) -> dict[str, Any]:
+        return _without_local_names(self.raw_config)
+
+    def paths(self) -> list[Path]:
+        repository = self.repository
+        files = ["config.json", *repository.weight_files, *self.side_files]
+        return [repository.folder, *(repository.folder / name for name in files)]
+
+    def fingerprint(self) -> Any:
+        side_files = {name: hash_file(self.repository.fetch(name)) for name in self.side_files}
+        return [self.repository.commit or self.repository.weights_hash, side_files]
 
     @cached_property
     def skeleton(self) -> Skeleton:
@@ -80,3 +102,12 @@ class Model:
 
     def _needs_remote_code(self) -> Refused:
         return Refused(f"{self.name} needs code from its own repo; read it, then pass --trust-remote-code")
+
+
+def _without_local_names(config: dict[str, Any]) -> dict[str, Any]:
+    """Older transformers saved the folder that a model was loaded from. A Windows path's root covers both kinds."""
+    return {
+        key: _without_local_names(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not (key == "_name_or_path" and PureWindowsPath(str(value)).root)
+    }

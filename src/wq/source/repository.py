@@ -23,7 +23,12 @@ SIDE_FILES = (
     "special_tokens_map.json", "added_tokens.json", "generation_config.json", "*processor_config.json",
     "chat_template.*", "additional_chat_templates/*.jinja", "licen[sc]e*", "notice*", "use_policy*",
 )  # fmt: skip
-WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
 @dataclass(frozen=True)

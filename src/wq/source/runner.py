@@ -1,7 +1,7 @@
 """Runs a model's own forward pass one decoder block at a time, so that only one block is ever in memory."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -30,8 +30,8 @@ class Batch:
     arguments: list[tuple[tuple[Any, ...], dict[str, Any]]]  # per block, since masks and rotary tables can differ
 
 
-class _LastBlockReached(Exception):
-    pass
+class _Stop(Exception):
+    """Ends a forward pass that has given all that was wanted of it."""
 
 
 class Runner:
@@ -77,13 +77,13 @@ class Runner:
             if self._wrap_output is None:
                 self._learn_output_form(batch)
             if index == len(self.skeleton.blocks) - 1:
-                raise _LastBlockReached
+                raise _Stop
             return hidden
 
         shell = self._shell(record, unused=self.skeleton.model.get_output_embeddings())
         for ids in batches_of_ids:
             batches.append(Batch(ids.to(self.arithmetic.device), torch.empty(0), []))
-            with suppress(_LastBlockReached):
+            with suppress(_Stop):
                 shell(input_ids=batches[-1].ids, use_cache=False)
         return batches
 
@@ -93,11 +93,29 @@ class Runner:
         shell = self._shell(lambda *_, **__: pending[0], unused=self.skeleton.model.get_input_embeddings())
 
         def logits(hidden: Tensor) -> Tensor:
-            pending[:] = [hidden[:, None]]  # each token is a window of its own, so that no table of positions is overrun
+            pending[:] = [
+                hidden[:, None]
+            ]  # each token is a window of its own, so that no table of positions is overrun
             ids = torch.zeros(len(hidden), 1, dtype=torch.long, device=hidden.device)
             return shell(input_ids=ids, use_cache=False).logits[:, 0]
 
         return logits
+
+    def head_inputs(self, batches: list[Batch]) -> Iterator[Tensor]:
+        """What the output head reads [tokens, width], for batches that have passed the last block."""
+        pending: list[Tensor] = []
+        shell = self._shell(lambda *_, **__: pending[0], unused=self.skeleton.model.get_output_embeddings())
+
+        def stop(_: nn.Module, args: tuple[Tensor]) -> None:
+            pending[0] = args[0]
+            raise _Stop
+
+        shell.get_output_embeddings().register_forward_pre_hook(stop)
+        for batch in batches:
+            pending[:] = [batch.hidden]
+            with suppress(_Stop):
+                shell(input_ids=batch.ids, use_cache=False)
+            yield pending[0].flatten(0, -2)
 
     def _learn_output_form(self, batch: Batch) -> None:
         """Older architectures' blocks return a tuple, and their stand-ins must too."""
@@ -110,7 +128,7 @@ class Runner:
         args, kwargs = batch.arguments[index]
         return block(batch.hidden, *args, **kwargs)
 
-    def _shell(self, stand_in: Callable[..., Tensor], unused: nn.Module) -> nn.Module:
+    def _shell(self, stand_in: Callable[..., Tensor], unused: nn.Module) -> Any:
         """The model with a stand-in for its blocks. The embedding or the head, whichever is unused, takes no memory."""
 
         def forward(index: int, *args: Any, **kwargs: Any) -> Any:

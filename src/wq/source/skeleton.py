@@ -45,6 +45,10 @@ class Skeleton:
         self.blocks = self.model.get_submodule(self.blocks_name)
         self._use_own_modules()
         self.model.eval().requires_grad_(False)
+        names = {module: name for name, module in self.model.named_modules()}
+        self.embedding_name = names[self.model.get_input_embeddings()]
+        self.head_name = names[self.model.get_output_embeddings()]
+        self.vocabulary_size: int = self.model.get_input_embeddings().num_embeddings
         parameters = self.model.named_parameters()
         self.parameter_count = sum(tensor.numel() for name, tensor in parameters if name not in self.tied)
         self.layers = [

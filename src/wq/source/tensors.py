@@ -16,6 +16,7 @@ from wq.errors import Refused, first_line
 class TensorFiles:
     def __init__(self, paths: Iterable[Path]) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.metadata: dict[str, str] = {}
         self.size = 0
         self._paths: dict[str, Path] = {}
         self._unmappable: dict[Path, dict[str, Tensor]] = {}
@@ -49,6 +50,7 @@ class TensorFiles:
         if path.suffix != ".safetensors":
             return {key: tuple(tensor.shape) for key, tensor in self._unpickle(path).items()}
         with safe_open(path, "pt") as file:
+            self.metadata |= file.metadata() or {}
             return {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
 
     def _unpickle(self, path: Path) -> dict[str, Tensor]:

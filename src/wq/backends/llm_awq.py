@@ -1,0 +1,66 @@
+"""llm-awq, from the user's checkout and in its own Python; or the files that it has made."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from wq import children
+from wq.backends import Piece
+from wq.backends.llm_awq_files import apply_search, repack
+from wq.errors import Refused
+from wq.machine import fast_arithmetic
+from wq.plan import Plan
+from wq.source.view import prepare_view
+
+SCRIPT = Path(__file__).parent / "scripts" / "run_llm_awq.py"
+
+
+def quantize(plan: Plan, work: Path, notes: dict[str, Any]) -> Iterator[Piece]:
+    notes["folded"] = True
+    file = plan.settings.loaded_file
+    if file is None:
+        return repack(plan, _run(plan, work))
+    return apply_search(plan, file) if plan.settings.load_awq else repack(plan, file)
+
+
+def installation() -> tuple[Path, str]:
+    checkout, python = os.environ.get("WQ_LLM_AWQ"), os.environ.get("WQ_LLM_AWQ_PYTHON")
+    if not checkout or not Path(checkout, "awq", "quantize").is_dir():
+        raise Refused("set WQ_LLM_AWQ to a checkout of mit-han-lab/llm-awq, and WQ_LLM_AWQ_PYTHON to its Python")
+    if not python or not shutil.which(python):
+        raise Refused("set WQ_LLM_AWQ_PYTHON to a Python that has llm-awq's dependencies (transformers 4.46)")
+    return Path(checkout).resolve(), python
+
+
+def _run(plan: Plan, work: Path) -> Path:
+    assert plan.calibration
+    (checkout, python), model = installation(), plan.model
+    output, request = work / "weights-v2.pt", work / "request.json"
+    view = prepare_view(model, work)
+    # transformers 4 would pass over the newer key in silence, and search with the wrong rotary base.
+    config = json.loads((view / "config.json").read_text())
+    if rope := config.pop("rope_parameters", None):
+        config["rope_theta"] = rope.pop("rope_theta")
+        config["rope_scaling"] = None if rope.get("rope_type", "default") == "default" else rope
+    (view / "config.json").write_text(json.dumps(config))
+    content = {
+        "checkout": str(checkout),
+        "model": str(view),
+        "output": str(output),
+        "cuda": plan.device.type == "cuda",
+        "cpu_dtype": str(fast_arithmetic(torch.device("cpu"), model.dtype).activations).removeprefix("torch."),
+        "group_size": plan.settings.group_size,
+        "windows": plan.calibration.ids.tolist(),
+    }
+    request.write_text(json.dumps(content))
+    fraction = children.counted(r"Running AWQ\.\.\.: +(\d+)%", 100)
+    environment = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    finished = children.run("llm-awq", [python, SCRIPT, request], "Searching with llm-awq", fraction, environment, work)
+    if not output.is_file():
+        raise finished.failure("exited 0 without writing its weights")
+    return output

@@ -1,0 +1,107 @@
+"""Other programs: their output goes to a log, their progress is shown as wq's, and none outlives wq."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from wq import progress
+from wq.errors import Failed
+
+POLL_SECONDS = 0.5
+TAIL_BYTES = 8192
+LAST_LINES = 8
+
+Fraction = Callable[[str], float | None]  # from the end of a log, how much is done
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("WQ_CACHE") or user_cache_path("wq")).resolve()
+
+
+def counted(pattern: str, total: float | None = None) -> Fraction:
+    """Progress from the last match, whose groups are what is done and, without `total`, out of how much."""
+
+    def fraction(tail: str) -> float | None:
+        matches = list(re.finditer(pattern, tail))
+        return float(matches[-1][1]) / (total or float(matches[-1][2])) if matches else None
+
+    return fraction
+
+
+@dataclass(frozen=True)
+class Finished:
+    name: str
+    code: int
+    log: str
+
+    def failure(self, what: str | None = None) -> Failed:
+        """Keeps the log, and shows its last lines."""
+        folder = cache_folder() / "logs"
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=folder, prefix=f"{self.name}-", suffix=".log", delete=False) as kept:
+            kept.write(self.log)
+        lines = [line.strip() for line in self.log.splitlines() if line.strip()]
+        for line in lines[-LAST_LINES:]:
+            progress.say(f"  {self.name}: {line[:300]}")
+        ended = f"was killed by signal {-self.code}" if self.code < 0 else f"exited with {self.code}"
+        return Failed(f"{self.name} {what or ended}; its log is {kept.name}")
+
+
+def run(
+    name: str,
+    command: Sequence[object],
+    description: str | None = None,
+    fraction: Fraction = lambda _: None,
+    environment: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    check: bool = True,
+) -> Finished:
+    program = shutil.which(str(command[0])) or str(command[0])
+    with tempfile.TemporaryFile() as log, ExitStack() as stack:
+        child = subprocess.Popen(
+            [os.path.abspath(program), *map(str, command[1:])],  # noqa: PTH100  (resolving would leave a venv)
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env={**os.environ, **(environment or {})},
+            cwd=cwd,
+            start_new_session=True,
+        )
+        stack.callback(_end_group, child)
+        report = stack.enter_context(progress.bar(description, 1)) if description else lambda _: None
+        done = 0.0
+        while not _wait(child):
+            tail = os.pread(log.fileno(), TAIL_BYTES, max(0, os.fstat(log.fileno()).st_size - TAIL_BYTES))
+            report(done := fraction(tail.decode(errors="replace")) or done)
+        log.seek(0)
+        finished = Finished(name, child.returncode, _without_secrets(log.read().decode(errors="replace")))
+    if check and finished.code:
+        raise finished.failure()
+    return finished
+
+
+def _wait(child: subprocess.Popen[bytes]) -> bool:
+    deadline = time.monotonic() + POLL_SECONDS
+    while child.poll() is None and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return child.returncode is not None
+
+
+def _end_group(child: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(child.pid, signal.SIGKILL)
+    child.wait()
+
+
+def _without_secrets(log: str) -> str:
+    return re.sub(r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/\s@]+(?=@)", "***", log)

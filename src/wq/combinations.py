@@ -1,0 +1,115 @@
+"""Which commands, backends, formats, widths and devices go together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from wq.errors import Refused
+from wq.recipe import Packed, Ptq
+from wq.scheme import PER_ROW
+from wq.source.model import Model
+
+CT = "compressed-tensors"
+BOTH = (True, False)
+
+
+@dataclass(frozen=True)
+class Combination:
+    """The first of each sequence is the default. None allows whatever the format holds."""
+
+    command: str
+    backend: str
+    formats: Sequence[str]
+    sym: Sequence[bool]
+    scheme: str | None = None  # TorchAO's
+    bits: Sequence[int] | None = None
+    group_sizes: Sequence[int] | None = None
+    default_group_size: int | None = None  # otherwise the largest usual one that fits
+    fold: Sequence[bool] = (False,)
+    calibrated: bool = True
+    ignores: bool = True
+    mixes: bool = False
+    needs_cuda: bool = False
+    model_types: Sequence[str] | None = None
+
+    def __str__(self) -> str:
+        choice = f"--scheme {self.scheme}" if self.scheme else f"--backend {self.backend}"
+        return f"wq {self.command} {choice}"
+
+
+COMBINATIONS = (
+    Combination("gptq", "native", ("gptq", CT), BOTH, fold=(False, True), mixes=True),
+    Combination("gptq", "gptqmodel", ("gptq",), BOTH),
+    Combination("awq", "native", ("awq", CT, "gptq", "llm-awq"), (False, True), fold=BOTH, mixes=True),
+    Combination("awq", "gptqmodel", ("awq",), (False, True), fold=(True,)),
+    Combination(
+        "awq", "llm-awq", ("awq", CT, "llm-awq"), (False,), bits=(4,), group_sizes=(32, 64, 128), fold=(True,),
+        ignores=False, model_types=("llama", "qwen2", "opt"),
+    ),
+    Combination("ptq", "native", (CT, "gptq", "awq"), (False, True), calibrated=False, mixes=True),
+    Combination("ptq", "torchao", ("torchao",), (True,), "int8", (8,), default_group_size=PER_ROW, calibrated=False),
+    Combination("ptq", "torchao", ("torchao",), BOTH, "intx", (4, 1, 2, 3, 5, 6, 7, 8), calibrated=False),
+    Combination("ptq", "torchao", ("torchao",), (True,), "float8", (8,), (PER_ROW,), PER_ROW, calibrated=False),
+    Combination("ptq", "torchao", ("torchao",), (False,), "int4", (4,), (32, 64, 128, 256), calibrated=False, needs_cuda=True),
+)  # fmt: skip
+
+
+def choose(command: str, settings: Packed, device: torch.device) -> Combination:
+    backend, scheme = settings.backend or ("llm-awq" if settings.loaded_file else "native"), None
+    if isinstance(settings, Ptq):
+        packed = not settings.scheme and (settings.bits is not None or settings.format not in (None, "torchao"))
+        backend = settings.backend or ("native" if packed else "torchao")
+        scheme = settings.scheme or ("int8" if backend == "torchao" else None)
+    own = [entry for entry in COMBINATIONS if entry.command == command]
+    chosen = next((entry for entry in own if (entry.backend, entry.scheme) == (backend, scheme)), None)
+    if chosen is None:
+        other = next((entry for entry in COMBINATIONS if entry.backend == backend and not scheme), own[0])
+        asked = f"--backend {backend}" + (f" with --scheme {scheme}" if scheme else "")
+        raise Refused(f"wq {command} has no {asked}; the nearest is `{other}`")
+    if objection := _objection(chosen, settings, device):
+        fitting = (entry for entry in (*own, *COMBINATIONS) if not _objection(entry, settings, device))
+        nearest = next(fitting, None)
+        bits = f" --bits {settings.bits or (chosen.bits or (4,))[0]}" if nearest and nearest.command == "ptq" else ""
+        raise Refused(f"`{chosen}` {objection}" + (f"; `{nearest}{bits}` can" if nearest else ""))
+    return chosen
+
+
+def choose_format(combination: Combination, given: str | None, model: Model) -> str:
+    model_type = model.config.model_type
+    if combination.model_types and model_type not in combination.model_types:
+        raise Refused(
+            f"`{combination}` takes {', '.join(combination.model_types)}, not {model_type}; use the native backend"
+        )
+    loadable = [name for name in combination.formats if model.architecture.loader(name)]
+    # `ptq` promises no particular format, only one that loads.
+    wanted = given or (loadable if loadable and combination.command == "ptq" else combination.formats)[0]
+    if wanted not in loadable:
+        native = next(
+            entry for entry in COMBINATIONS if (entry.command, entry.backend) == (combination.command, "native")
+        )
+        working = loadable or [name for name in native.formats if model.architecture.loader(name)]
+        advice = f"--format {working[0]}" if loadable else f"`{native} --bits 4 --format {working[0]}`"
+        raise Refused(f"no stock loader takes {model_type} as {wanted}; use {advice}")
+    return wanted
+
+
+def _objection(entry: Combination, settings: Packed, device: torch.device) -> str | None:
+    choices = (
+        ("--format", settings.format, entry.formats),
+        ("--bits", settings.bits, entry.bits),
+        ("--group-size", settings.group_size, entry.group_sizes),
+    )
+    for flag, given, allowed in choices:
+        if given is not None and allowed and given not in allowed:
+            return f"takes {flag} {', '.join(sorted(map(str, allowed)))}, and cannot do {given}"
+    objections = {
+        f"cannot do --{'sym' if settings.sym else 'asym'}": settings.sym not in (None, *entry.sym),
+        f"cannot do --{'fold' if settings.fold else 'no-fold'}": settings.fold not in (None, *entry.fold),
+        "cannot ignore layers": settings.ignore and not entry.ignores,
+        "cannot mix schemes with overrides": settings.overrides and not entry.mixes,
+        "cannot take backend_options": settings.backend_options and entry.backend != "gptqmodel",
+        "cannot read llm-awq's files": settings.loaded_file and entry.backend != "llm-awq",
+        "cannot be saved without a CUDA device": entry.needs_cuda and device.type != "cuda",
+    }
+    return next((text for text, applies in objections.items() if applies), None)

@@ -1,0 +1,1 @@
+"""llama.cpp: its pinned source, its programs and its converter."""

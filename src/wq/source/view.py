@@ -1,0 +1,35 @@
+"""A folder with just what belongs to a model, for other programs, which read whatever they find."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from wq.formats.shards import ShardWriter
+from wq.source.model import Model
+
+
+def needs_rewriting(model: Model) -> bool:
+    """Other programs fail on stale buffers and on old pickles, or would store a tied tensor twice."""
+    files = model.repository.weight_files
+    return not files[0].endswith(".safetensors") or bool(model.checkpoint.stale or model.checkpoint.redundant_twins())
+
+
+def prepare_view(model: Model, work: Path) -> Path:
+    view = work / "view" / model.short_name
+    view.mkdir(parents=True)
+    linked = list(model.side_files)
+    if needs_rewriting(model):
+        checkpoint, writer = model.checkpoint, ShardWriter(view)
+        for name in sorted(checkpoint.keys.keys() - set(checkpoint.redundant_twins())):
+            writer.add({checkpoint.saved_key(name): checkpoint.read_stored(name)})
+        writer.close()
+    else:
+        linked += [*model.repository.weight_files, *model.repository.matching(["model.safetensors.index.json"])]
+    for name in linked:
+        (view / name).parent.mkdir(exist_ok=True)
+        (view / name).symlink_to(model.repository.fetch(name))
+    defaults: dict[str, Any] = {"architectures": [type(model.skeleton.model).__name__]}
+    if model.config.model_type == "gpt2":
+        defaults["n_ctx"] = model.context_length  # llama.cpp's converter reads it, and transformers no longer writes it
+    (view / "config.json").write_text(json.dumps(defaults | model.portable_config))
+    return view
