@@ -1,7 +1,7 @@
 #!/usr/bin/env python
 """wq beside its peers, in one run: whole-command time, peak memory, size and KL.
 
-    python scripts/benchmark.py MODEL --calibration TEXT --text HELD_OUT [--text ...]
+    python scripts/benchmark.py MODEL --calibration TEXT --text HELD_OUT [--text ...] [--method gptq|awq|gguf]
 
 Each peer is installed from the package index into an environment of its own, once. Peers get the very token
 windows that wq cuts for itself, and otherwise run with their defaults. Run nothing else meanwhile.
@@ -22,8 +22,9 @@ import psutil
 from rich.console import Console
 from rich.table import Table
 
-PEERS = Path(__file__).parent / "peers"
+SCRIPTS = Path(__file__).resolve().parent / "peers"
 WQ = [sys.executable, "-m", "wq"]
+PEERS = {"gptq": ["llm-compressor", "gptqmodel"], "awq": ["gptqmodel"], "gguf": ["llama.cpp"]}
 PEER_PACKAGES = {"llm-compressor": ["llmcompressor"], "gptqmodel": ["gptqmodel", "optimum"]}
 
 
@@ -59,40 +60,48 @@ def measure(command: list, log: Path) -> dict:
     return {"seconds": round(time.perf_counter() - start, 1), "peak_bytes": max(peak, largest)}
 
 
-def score(artifact: Path, model: str, texts: list[str]) -> dict:
-    flags = [part for text in texts for part in ("--text", text)]
-    done = subprocess.run([*WQ, "eval", artifact, "--baseline", model, *flags, "--json"], stdout=subprocess.PIPE)
-    result = json.loads(done.stdout)
-    if done.returncode:
-        return {"error": result["error"]}
-    (entry,) = result["artifacts"]
-    return {"bytes": entry["bytes"], "kl": {text: entry["quality"][text]["kl"] for text in texts}}
-
-
 def prepare(args: argparse.Namespace) -> None:
-    """Downloads the model and writes the windows, in a process of its own so that this one stays small."""
-    command = [sys.executable, PEERS / "write_inputs.py", args.model, args.calibration, args.samples, args.seq_len]
-    subprocess.run([*map(str, command), args.work / "inputs.json"], check=True, stdout=sys.stderr)
-    inputs = json.loads((args.work / "inputs.json").read_text())
-    (args.work / "windows.json").write_text(json.dumps(inputs["windows"]))
-    args.group_size = args.group_size or inputs["group_size"]
+    """In a process of its own, so that this one stays small."""
+    keys = ("method", "model", "calibration", "samples", "seq_len", "bits", "group_size", "types")
+    inputs = args.work / "inputs.json"
+    inputs.write_text(json.dumps({key: getattr(args, key) for key in keys}))
+    subprocess.run([sys.executable, SCRIPTS / "write_inputs.py", inputs], check=True, stdout=sys.stderr)
+    args.group_size = json.loads(inputs.read_text())["group_size"]
 
 
-def run_tool(tool: str, args: argparse.Namespace) -> dict:
-    output = args.work / tool
+def run_tool(tool: str, args: argparse.Namespace) -> list[dict]:
+    """A row for each artifact."""
+    name, output = tool, args.work / tool
     shutil.rmtree(output, ignore_errors=True)
     if tool == "wq":
-        name = "wq gptq"
-        command = [*WQ, "gptq", args.model, "-o", output, "--bits", args.bits, "--group-size", args.group_size]
-        command += ["--calibration", args.calibration, "--samples", args.samples, "--seq-len", args.seq_len]
+        command = [*WQ, args.method, args.model, "-o", output, "--calibration", args.calibration]
+        command += ["--samples", args.samples, "--seq-len", args.seq_len]
+        types = [part for kind in args.types for part in ("--type", kind)]
+        command += types if args.method == "gguf" else ["--bits", args.bits, "--group-size", args.group_size]
     else:
-        python = peer_python(tool, args.environments)
-        name = f"{tool} {peer_version(tool, python)}"
-        script = PEERS / f"run_{tool.replace('-', '_')}.py"
-        command = [python, script.resolve(), args.model, args.work / "windows.json", args.bits, args.group_size, output]
+        python = Path(sys.executable)
+        if tool in PEER_PACKAGES:
+            python = peer_python(tool, args.environments)
+            name = f"{tool} {peer_version(tool, python)}"
+        command = [python, SCRIPTS / f"run_{tool.replace('-', '_').replace('.', '_')}.py", args.work / "inputs.json", output]
     print(f"Running {name}", file=sys.stderr)
-    row = {"tool": name, **measure(command, args.work / f"{tool}.log")}
-    return row if "error" in row else row | score(output, args.model, args.text)
+    measured = measure(command, args.work / f"{tool}.log")
+    if args.method != "gguf" or "error" in measured:
+        return [{"tool": name, "artifact": str(output), **measured}]
+    files = {kind: next(iter([*output.glob(f"{kind}.gguf"), *output.glob(f"*-{kind}.gguf")])) for kind in args.types}
+    return [{"tool": f"{name} {kind}", "artifact": str(file), **measured} for kind, file in files.items()]
+
+
+def score(rows: list[dict], args: argparse.Namespace) -> None:
+    made = [row for row in rows if "error" not in row]
+    flags = [*(part for text in args.text for part in ("--text", text)), "--windows", str(args.windows), "--no-speed"]
+    command = [*WQ, "eval", *(row["artifact"] for row in made), "--baseline", args.model, *flags, "--json"]
+    result = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
+    for row, entry in zip(made, result.get("artifacts", [result] * len(made)), strict=True):
+        if "error" in entry:
+            row["error"] = entry["error"]
+        else:
+            row |= {"bytes": entry["bytes"], "kl": {text: entry["quality"][text]["kl"] for text in args.text}}
 
 
 def print_table(rows: list[dict], texts: list[str]) -> None:
@@ -102,7 +111,7 @@ def print_table(rows: list[dict], texts: list[str]) -> None:
             table.add_row(row["tool"], row["error"])
             continue
         sizes = f"{row['peak_bytes'] / 1e9:.2f} GB", f"{row['bytes'] / 1e6:.1f} MB"
-        table.add_row(row["tool"], f"{row['seconds']:.0f} s", *sizes, *(f"{kl:.4f}" for kl in row["kl"].values()))
+        table.add_row(row["tool"], f"{row['seconds']:.0f} s", *sizes, *(f"{kl:.3g}" for kl in row["kl"].values()))
     Console(markup=False, width=140).print(table)
 
 
@@ -115,7 +124,10 @@ def main() -> int:
     parser.add_argument("model", type=absolute_if_local)
     parser.add_argument("--calibration", type=absolute_if_local, default="builtin")
     parser.add_argument("--text", type=absolute_if_local, action="append", help="held-out text (default: builtin)")
-    parser.add_argument("--tools", nargs="+", choices=["wq", *PEER_PACKAGES], default=["wq", *PEER_PACKAGES])
+    parser.add_argument("--windows", type=int, default=16, help="scored from each text")
+    parser.add_argument("--method", choices=PEERS, default="gptq")
+    parser.add_argument("--tools", nargs="+", choices=["wq", *PEER_PACKAGES, "llama.cpp"], help="default: all that can")
+    parser.add_argument("--types", nargs="+", default=["Q4_K_M"], help="for gguf; a tool's time is for all of them")
     parser.add_argument("--bits", type=int, default=4)
     parser.add_argument("--group-size", type=int)
     parser.add_argument("--samples", type=int, default=128)
@@ -128,7 +140,8 @@ def main() -> int:
     args.work.mkdir(parents=True, exist_ok=True)
 
     prepare(args)
-    rows = [run_tool(tool, args) for tool in args.tools]
+    rows = [row for tool in args.tools or ["wq", *PEERS[args.method]] for row in run_tool(tool, args)]
+    score(rows, args)
     (args.work / "results.json").write_text(json.dumps(rows, indent=2) + "\n")
     print_table(rows, args.text)
     return int(any("error" in row for row in rows))

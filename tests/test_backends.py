@@ -13,9 +13,9 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from stock import IDS, assert_stock_logits_match, load
 from transformers import AutoModelForCausalLM
 
-from stock import IDS, assert_stock_logits_match, load
 from wq.evaluate.stock import DecodedWeights
 from wq.formats.llm_awq import LlmAwqFormat
 from wq.scheme import Quantized, Scheme
@@ -51,7 +51,9 @@ def test_native_with_calibration(wq, source, quick, meant, model_type, flags):
     assert ("LoRA" in result.err) == result.json["backend"]["folded"] == ("--no-fold" not in flags)
 
 
-@pytest.mark.parametrize("flags", [[2], [3, "--sym"], [4, "--format", "awq"], [4, "--format", "gptq"], [8, "--group-size", -1]])
+@pytest.mark.parametrize(
+    "flags", [[2], [3, "--sym"], [4, "--format", "awq"], [4, "--format", "gptq"], [8, "--group-size", -1]]
+)
 def test_ptq_packs_without_running_the_model(wq, source, monkeypatch, flags):
     monkeypatch.setattr("wq.backends.native.Runner", None)
     record = wq("ptq", source(), "-o", "out", "--bits", *flags, "--json").ok().json
@@ -156,7 +158,12 @@ def test_llm_awq_layout_is_as_its_kernels_read_it():
     weight = Quantized(codes, torch.ones(8, 1), torch.ones(8, 1), torch.empty(8, 1, 0))
     packed = LlmAwqFormat().pack(weight, Scheme(4, 128, False), torch.float16)
     paired = [8 * (index // 2 % 4) + 2 * (index // 8) + index % 2 for index in range(32)]
-    order = [32 * block + paired[8 * eight + place] for block in range(2) for eight in range(4) for place in (0, 2, 4, 6, 1, 3, 5, 7)]
+    order = [
+        32 * block + paired[8 * eight + place]
+        for block in range(2)
+        for eight in range(4)
+        for place in (0, 2, 4, 6, 1, 3, 5, 7)
+    ]
     expected = [int(codes[row, start + column]) for start in (0, 64) for row in range(4, 8) for column in order]
     assert [word >> shift & 15 for word in packed["qweight"][1].tolist() for shift in (0, 4, 8, 12)] == expected
     assert packed["scales"].shape == packed["scaled_zeros"].shape == (8, 8)
@@ -201,7 +208,11 @@ def test_llm_awq_files_become_complete_checkpoints_without_loss(wq, source, sear
 
 def test_llm_awq_that_exits_0_without_its_file_has_failed(wq, source, quick, tmp_path, monkeypatch):
     (tmp_path / "awq" / "quantize").mkdir(parents=True)
-    for name, value in {"WQ_LLM_AWQ": tmp_path, "WQ_LLM_AWQ_PYTHON": shutil.which("true"), "WQ_CACHE": tmp_path}.items():
+    for name, value in {
+        "WQ_LLM_AWQ": tmp_path,
+        "WQ_LLM_AWQ_PYTHON": shutil.which("true"),
+        "WQ_CACHE": tmp_path,
+    }.items():
         monkeypatch.setenv(name, str(value))
     wq("awq", source(), "--backend", "llm-awq", *quick).refused("without writing", ".log", code=1)
 

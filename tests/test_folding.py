@@ -1,10 +1,10 @@
 """Folding without rounding leaves a model's logits unchanged."""
 
 import pytest
-import torch
-
 import tiny
+import torch
 from stock import IDS, with_weights
+
 from wq.engine.grids import IntegerGrid
 from wq.engine.walk import Walk
 from wq.machine import Arithmetic
@@ -19,7 +19,9 @@ def no_rounding(monkeypatch):
     """Each weight is a group of its own, with its value as the scale."""
 
     def exact(weight, *_):
-        return Quantized(torch.ones_like(weight), weight.clone(), torch.zeros_like(weight), torch.empty(*weight.shape, 0))
+        return Quantized(
+            torch.ones_like(weight), weight.clone(), torch.zeros_like(weight), torch.empty(*weight.shape, 0)
+        )
 
     monkeypatch.setattr("wq.engine.student.solve", exact)
     monkeypatch.setattr("wq.engine.folding.storable", lambda scales: scales)
@@ -34,12 +36,16 @@ def fold(folder, ignored=()):
     for index in range(len(model.skeleton.blocks)):
         (result,) = walk.quantize_block(index)
         weights |= result.folded | {f"{name}.weight": weight.decode() for name, weight in result.layers.items()}
-    changed = {name for name, tensor in weights.items() if not torch.allclose(tensor, model.checkpoint.read(name), 0.01, 1e-4)}
+    changed = {
+        name for name, tensor in weights.items() if not torch.allclose(tensor, model.checkpoint.read(name), 0.01, 1e-4)
+    }
     return weights, changed
 
 
 def assert_same_logits(folder, weights):
-    torch.testing.assert_close(with_weights(folder, weights)(IDS).logits, with_weights(folder, {})(IDS).logits, atol=2e-3, rtol=0)
+    torch.testing.assert_close(
+        with_weights(folder, weights)(IDS).logits, with_weights(folder, {})(IDS).logits, atol=2e-3, rtol=0
+    )
 
 
 @pytest.mark.parametrize("model_type", tiny.CONFIGS)
@@ -49,7 +55,9 @@ def test_every_architecture(source, no_rounding, model_type):
     assert_same_logits(source(model_type), weights)
 
 
-@pytest.mark.parametrize("ignored", [("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), ("o_proj", "down_proj"), ("k_proj",)])
+@pytest.mark.parametrize(
+    "ignored", [("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), ("o_proj", "down_proj"), ("k_proj",)]
+)
 def test_with_ignored_layers(source, no_rounding, ignored):
     weights, changed = fold(source("qwen2"), ignored)
     assert ("model.layers.0.self_attn.v_proj.bias" in changed) == ("o_proj" not in ignored)

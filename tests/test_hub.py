@@ -51,8 +51,8 @@ def test_opt125m_recipe_runs_unchanged(wq_process, hub, tmp_path):
     assert (found - expected).norm() / expected.norm() < 0.3
 
     # The record names the source, so no baseline is needed.
-    evaluated = wq_process("eval", "opt-125m-gptq", "--windows", 2, "--json", **hub.environment).ok().json
-    assert evaluated["baseline"] == "facebook/opt-125m"
+    evaluated = wq_process("eval", "opt-125m-gptq", "--windows", 2, "--no-speed", "--json", **hub.environment).ok().json
+    assert evaluated["baseline"]["name"] == "facebook/opt-125m"
 
 
 def test_revision_shards_any_data_set_and_then_offline(wq_process, hub, source, quick, tmp_path):

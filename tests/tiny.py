@@ -26,7 +26,12 @@ CONFIGS = {
     "mistral": {**GATED, "sliding_window": 16},
     "qwen3": {**GATED, "head_dim": 64},
     "gemma2": {**GATED, "head_dim": 32, "sliding_window": 16},
-    "gemma3_text": {**GATED, "head_dim": 32, "sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]},
+    "gemma3_text": {
+        **GATED,
+        "head_dim": 32,
+        "sliding_window": 16,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
     "phi3": {**GATED, "pad_token_id": 2},
     "gpt_neox": {**DECODER, "intermediate_size": 256},
 }

@@ -1,13 +1,15 @@
-"""GPT-QModel's GPTQ with its own defaults: MODEL WINDOWS.json BITS GROUP_SIZE OUTPUT."""
+"""GPT-QModel's GPTQ or AWQ with its own defaults: INPUTS.json OUTPUT."""
 
 import json
 import sys
 from pathlib import Path
 
-from gptqmodel import GPTQModel, QuantizeConfig
+from gptqmodel import GPTQModel
+from gptqmodel.quantization import AWQConfig, GPTQConfig
 
-source, windows_file, bits, group_size, output = sys.argv[1:]
-windows = json.loads(Path(windows_file).read_text())
-model = GPTQModel.load(source, QuantizeConfig(bits=int(bits), group_size=int(group_size)))
-model.quantize([{"input_ids": row, "attention_mask": [1] * len(row)} for row in windows])
-model.save(output)
+inputs = json.loads(Path(sys.argv[1]).read_text())
+settings = {"bits": inputs["bits"], "group_size": inputs["group_size"]}
+config = AWQConfig(**settings, sym=False) if inputs["method"] == "awq" else GPTQConfig(**settings)
+model = GPTQModel.load(inputs["model"], config)
+model.quantize([{"input_ids": row, "attention_mask": [1] * len(row)} for row in inputs["windows"]])
+model.save(sys.argv[2])

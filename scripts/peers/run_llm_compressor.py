@@ -1,4 +1,4 @@
-"""llm-compressor's GPTQ with its own defaults: MODEL WINDOWS.json BITS GROUP_SIZE OUTPUT."""
+"""llm-compressor's GPTQ with its own defaults: INPUTS.json OUTPUT."""
 
 import json
 import sys
@@ -10,11 +10,11 @@ from llmcompressor import oneshot
 from llmcompressor.modifiers.quantization import GPTQModifier
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-source, windows_file, bits, group_size, output = sys.argv[1:]
-windows = json.loads(Path(windows_file).read_text())
+inputs, output = json.loads(Path(sys.argv[1]).read_text()), sys.argv[2]
+source, windows = inputs["model"], inputs["windows"]
 model = AutoModelForCausalLM.from_pretrained(source, dtype="auto")
 tokenizer = AutoTokenizer.from_pretrained(source)
-weights = QuantizationArgs(num_bits=int(bits), symmetric=True, group_size=int(group_size))
+weights = QuantizationArgs(num_bits=inputs["bits"], symmetric=True, group_size=inputs["group_size"])
 scheme = QuantizationScheme(targets=["Linear"], weights=weights)
 oneshot(
     model=model,

@@ -12,12 +12,13 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 from platformdirs import user_cache_path
 
 from wq import progress
 from wq.errors import Failed
 
-POLL_SECONDS = 0.5
+POLL_SECONDS, REPORT_SECONDS = 0.02, 0.5
 TAIL_BYTES = 8192
 LAST_LINES = 8
 
@@ -43,6 +44,7 @@ class Finished:
     name: str
     code: int
     log: str
+    peak_bytes: int  # sampled
 
     def failure(self, what: str | None = None) -> Failed:
         """Keeps the log, and shows its last lines."""
@@ -68,7 +70,7 @@ def run(
 ) -> Finished:
     program = shutil.which(str(command[0])) or str(command[0])
     with tempfile.TemporaryFile() as log, ExitStack() as stack:
-        child = subprocess.Popen(
+        child = psutil.Popen(
             [os.path.abspath(program), *map(str, command[1:])],  # noqa: PTH100  (resolving would leave a venv)
             stdin=subprocess.DEVNULL,
             stdout=log,
@@ -79,25 +81,23 @@ def run(
         )
         stack.callback(_end_group, child)
         report = stack.enter_context(progress.bar(description, 1)) if description else lambda _: None
-        done = 0.0
-        while not _wait(child):
-            tail = os.pread(log.fileno(), TAIL_BYTES, max(0, os.fstat(log.fileno()).st_size - TAIL_BYTES))
-            report(done := fraction(tail.decode(errors="replace")) or done)
+        done, peak, reported = 0.0, 0, time.monotonic()
+        while child.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, child.memory_info().rss)
+            time.sleep(POLL_SECONDS)
+            if time.monotonic() - reported > REPORT_SECONDS:
+                tail = os.pread(log.fileno(), TAIL_BYTES, max(0, os.fstat(log.fileno()).st_size - TAIL_BYTES))
+                report(done := fraction(tail.decode(errors="replace")) or done)
+                reported = time.monotonic()
         log.seek(0)
-        finished = Finished(name, child.returncode, _without_secrets(log.read().decode(errors="replace")))
+        finished = Finished(name, child.poll() or 0, _without_secrets(log.read().decode(errors="replace")), peak)
     if check and finished.code:
         raise finished.failure()
     return finished
 
 
-def _wait(child: subprocess.Popen[bytes]) -> bool:
-    deadline = time.monotonic() + POLL_SECONDS
-    while child.poll() is None and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return child.returncode is not None
-
-
-def _end_group(child: subprocess.Popen[bytes]) -> None:
+def _end_group(child: psutil.Popen) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(child.pid, signal.SIGKILL)
     child.wait()

@@ -2,12 +2,17 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class Failed(Exception):
     """The run failed, and a retry may help."""
 
     exit_code = 1
+
+    def __init__(self, message: str, partial_result: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.partial_result = partial_result or {}
 
 
 class Refused(Failed):

@@ -12,8 +12,7 @@ from wq.formats.gptq import needs_plain_kernel
 from wq.recipe import Options, Packed, Recipe
 from wq.scheme import Scheme
 from wq.selection import select_schemes
-from wq.source.model import Model
-from wq.source.repository import open_repository
+from wq.source.model import Model, open_source
 
 
 @dataclass(frozen=True)
@@ -64,15 +63,3 @@ def make_plan(command: str, recipe: Recipe, options: Options, device: torch.devi
         calibration = calibration_windows(model, recipe.calibration)
     settings = settings.model_copy(update={"group_size": group_size})
     return Plan(command, model, settings, file_format, schemes, calibration, device)
-
-
-def open_source(recipe: Recipe, options: Options) -> Model:
-    model = Model(open_repository(recipe.model, recipe.revision), options.trust_remote_code)
-    if model.quantization:
-        method = model.quantization.get("quant_method", "an unnamed method")
-        raise Refused(f"{model.name} is already quantized ({method}); give the model that it was made from")
-    model.repository.weight_files  # noqa: B018  (refuses a repo that has none)
-    blocks = model.skeleton.blocks.named_parameters()
-    if experts := next((name for name, tensor in blocks if tensor.ndim == 3 and "expert" in name), None):
-        raise Refused(f"{model.name} is a mixture of experts ({experts}), which wq cannot quantize")
-    return model

@@ -90,6 +90,7 @@ class Recipe(Strict):
     version: Literal[1] = 1
     model: str = Field(min_length=1)
     revision: str | None = None
+    adapter: str | None = None
     calibration: Calibration = Calibration()
     ptq: Ptq = Ptq()
     gptq: Packed = Packed()
@@ -181,7 +182,7 @@ def _read(file: Path) -> dict[str, Any]:
 def _anchor_paths(keys: dict[str, Any], folder: Path) -> None:
     """An input that lies beside the recipe is found from any current folder."""
     in_sections = ((keys.get(section, {}), name) for name, section in {"data": "calibration", **FILE_KEYS}.items())
-    for section, name in ((keys, "model"), *in_sections):
+    for section, name in ((keys, "model"), (keys, "adapter"), *in_sections):
         if section.get(name) not in (None, "builtin", "none") and (folder / section[name]).exists():
             section[name] = str(folder / section[name])
 

@@ -9,7 +9,7 @@ from wq.hashing import hash_file
 
 if TYPE_CHECKING:
     from wq.calibration.windows import Windows
-    from wq.source.repository import Repository
+    from wq.source.model import Model
 
 FORMAT_VERSION = 1
 RECORD_NAME = "wq.json"
@@ -54,13 +54,14 @@ def changed_file(artifact: Path, record: Record) -> str | None:
 
 
 def resolved_recipe(
-    repository: "Repository", calibration: "Windows | None", command: str, settings: dict[str, Any]
+    model: "Model", calibration: "Windows | None", command: str, settings: dict[str, Any]
 ) -> dict[str, Any]:
     """A recipe that makes the same artifact. Local inputs appear by name only."""
     return {
         "version": 1,
-        "model": repository.name,
-        "revision": repository.commit,
+        "model": model.name,
+        "revision": model.repository.commit,
+        "adapter": model.adapter and model.adapter.name,
         "calibration": calibration.recipe() if calibration else {"data": "none"},
         command: settings,
     }

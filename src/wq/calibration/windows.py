@@ -1,6 +1,7 @@
 """Documents as windows of tokens."""
 
 import hashlib
+import sys
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -19,6 +20,8 @@ from wq.recipe import Calibration
 from wq.source.model import Model
 
 DEFAULT_LENGTH = 512
+HELD_OUT_WINDOWS = 16
+PAPERS_TEXT = "wikitext2"  # scored as the papers do: all of it, with BOS only at its start
 STREAMED_CHARACTERS_PER_TOKEN = 32  # about eight times the text that the windows need, to spread them over
 CHARACTERS_PER_CALL = 2**21  # a tokenizer takes over a hundred bytes of memory for each
 
@@ -60,8 +63,10 @@ def calibration_windows(model: Model, wanted: Calibration) -> Windows:
     return windows
 
 
-def held_out_windows(model: Model, data: str, count: int, length: int) -> Windows:
-    return _windows(model, data, count, length, seed=0, held_out=True)
+def held_out_windows(model: Model, data: str, count: int | None, length: int) -> Windows:
+    return _windows(
+        model, data, count or (sys.maxsize if data.lower() == PAPERS_TEXT else HELD_OUT_WINDOWS), length, 0, True
+    )
 
 
 def window_length(model: Model, given: int | None, default: int = DEFAULT_LENGTH) -> int:
@@ -75,6 +80,9 @@ def _windows(model: Model, data: str, count: int, length: int, seed: int, held_o
     corpus = read_corpus(data, held_out, count * length * STREAMED_CHARACTERS_PER_TOKEN)
     tokenizer = model.tokenizer
     tokens = _pack(tokenizer, [_render(tokenizer, document, data) for document in corpus.documents])
+    as_in_papers = held_out and data.lower() == PAPERS_TEXT
+    if as_in_papers and starts_with_bos(tokenizer):
+        tokens = torch.cat([tokens.new_tensor([tokenizer.bos_token_id]), tokens])
     if len(tokens) < (length if held_out else 2):
         raise Refused(f"{data} has only {len(tokens)} tokens, which is less than one window of {length}")
 
@@ -86,7 +94,7 @@ def _windows(model: Model, data: str, count: int, length: int, seed: int, held_o
         drawn = torch.randperm(len(starts), generator=torch.Generator().manual_seed(seed))[:count].sort().values
         starts = starts[drawn if seed else torch.linspace(0, len(starts) - 1, count).long()]
     ids = tokens[starts[:, None] + torch.arange(length)].long()
-    if starts_with_bos(tokenizer):
+    if starts_with_bos(tokenizer) and not as_in_papers:
         ids[:, 0] = tokenizer.bos_token_id
 
     vocabulary = model.skeleton.vocabulary_size

@@ -1,6 +1,5 @@
 """The command line. Heavy libraries are imported inside the commands, so that help and refusals are quick."""
 
-import json
 import os
 import signal
 import sys
@@ -10,8 +9,9 @@ from types import FrameType
 import typer
 
 from wq import __version__, progress
-from wq.cli import awq, gguf, gptq, ptq
+from wq.cli import awq, gguf, gptq, inspect, ptq, sim
 from wq.cli import eval as eval_command
+from wq.cli.output import print_json
 from wq.errors import Failed, first_line
 
 app = typer.Typer(
@@ -25,6 +25,8 @@ app.command("gptq")(gptq.command)
 app.command("awq")(awq.command)
 app.command("gguf")(gguf.command)
 app.command("eval")(eval_command.command)
+app.command("inspect")(inspect.command)
+app.command("sim")(sim.command)
 
 
 def _print_version(asked: bool) -> None:
@@ -57,7 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         message, code = _explain(error)
         progress.say(f"wq: {message}")
         if "--json" in arguments:
-            print(json.dumps({"error": message, "exit_code": code}))
+            print_json({"error": message, "exit_code": code, **getattr(error, "partial_result", {})})
         return code
     finally:
         for number, handler in handlers.items():

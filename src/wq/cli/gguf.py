@@ -26,6 +26,7 @@ def command(
     ollama: Annotated[bool | None, Option("--ollama", help="Write a Modelfile beside the file.")] = None,
     max_kl: shared.MaxKl = None,
     llama_cpp: shared.LlamaCpp = None,
+    adapter: shared.Adapter = None,
     revision: shared.Revision = None,
     trust_remote_code: shared.TrustRemoteCode = False,
     device: shared.Device = None,

@@ -23,6 +23,7 @@ def command(
     seq_len: shared.SeqLen = None,
     seed: shared.Seed = None,
     max_kl: shared.MaxKl = None,
+    adapter: shared.Adapter = None,
     revision: shared.Revision = None,
     trust_remote_code: shared.TrustRemoteCode = False,
     device: shared.Device = None,

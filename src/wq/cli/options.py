@@ -34,3 +34,4 @@ LlamaCpp = Annotated[
 Fold = Annotated[
     bool | None, Option("--fold/--no-fold", help="Rescale channels: on for awq, off elsewhere.", show_default=False)
 ]
+Adapter = Annotated[str | None, Option(metavar="LORA", help="A LoRA adapter to merge first: a folder or a Hub id.")]

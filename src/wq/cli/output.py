@@ -6,11 +6,17 @@ import math
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import Any
 
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
 from wq import progress
+from wq.errors import Refused
 
 
 @contextmanager
@@ -37,6 +43,27 @@ def quiet_libraries() -> Iterator[None]:
         os.dup2(saved, 1)
         os.close(saved)
         logging.disable(logging.NOTSET)
+
+
+def require_writable(path: Path | None, suffixes: tuple[str, ...]) -> None:
+    """Before the long work. The suffix also keeps a slip of the hand from replacing an input."""
+    if path and path.suffix.lower() not in suffixes:
+        raise Refused(f"{path} must end in {' or '.join(suffixes)}")
+    if path and (path.is_dir() or not os.access(path.parent, os.W_OK)):
+        raise Refused(f"cannot write {path}")
+
+
+def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]], title: str | None = None) -> None:
+    table = Table(box=None, show_header=bool(header), header_style="bold", pad_edge=False)
+    rows = [[Text(str(cell)) for cell in row] for row in rows]
+    for name in header or [""] * len(rows[0]):
+        table.add_column(name, overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    console = Console(width=None if sys.stdout.isatty() else 240)
+    if title:
+        console.print(Text(title, "bold underline"))
+    console.print(table, "")
 
 
 def print_json(result: dict[str, Any]) -> None:

@@ -18,6 +18,7 @@ def command(
     ignore: shared.Ignore = None,
     backend: Annotated[str | None, Option(help="torchao, or native for --bits alone.")] = None,
     max_kl: shared.MaxKl = None,
+    adapter: shared.Adapter = None,
     revision: shared.Revision = None,
     trust_remote_code: shared.TrustRemoteCode = False,
     device: shared.Device = None,

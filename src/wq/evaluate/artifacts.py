@@ -1,57 +1,171 @@
-"""`wq eval`: an artifact beside the model that it was made from."""
+"""`wq eval`: artifacts beside the model that they were made from."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import combinations
 from typing import Any
 
+import torch
+
+from wq import memory
 from wq.calibration.windows import held_out_windows, window_length
-from wq.errors import Refused
-from wq.evaluate.quality import compare
-from wq.evaluate.stock import dense_weights
+from wq.errors import Failed, Refused, first_line
+from wq.evaluate import generations, tasks
+from wq.evaluate.cost import Workload, time_checkpoint, time_gguf
+from wq.evaluate.quality import Quality, compare, differ
+from wq.evaluate.request import Request
+from wq.evaluate.subjects import Subject, find_recorded, model_subject, open_subject, require_made_from
+from wq.llama.programs import find_llama_cpp
 from wq.machine import faithful_arithmetic, prepare_device
-from wq.record import RECORD_NAME
+from wq.source.artifact import Artifact, locate
 from wq.source.model import Model
-from wq.source.repository import Repository, open_repository
-from wq.source.runner import Runner
 
 
-@dataclass(frozen=True)
-class Request:
-    artifact: str
-    baseline: str | None
-    texts: list[str]
-    windows: int
-    seq_len: int | None
-    trust_remote_code: bool
-    device: str | None
-    threads: int | None
+@dataclass
+class Entry:
+    """One model's results. After a failure it is left out of the remaining steps."""
+
+    result: dict[str, Any]
+    artifact: Artifact | None = None
+    subject: Subject = field(init=False)
+    qualities: dict[str, Quality] = field(default_factory=dict)
+
+    def fail(self, error: Exception) -> None:
+        message = str(error) if isinstance(error, Failed) else f"{type(error).__name__}: {first_line(error)}"
+        self.result |= {"error": message, "exit_code": error.exit_code if isinstance(error, Failed) else 1}
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if "artifact" not in self.result:  # nothing can be compared without the baseline
+                raise
+            self.fail(error)
 
 
-def evaluate(request: Request) -> dict[str, Any]:
-    device = prepare_device(request.device, request.threads)
-    artifact = Model(open_repository(request.artifact), request.trust_remote_code)
-    baseline = Model(_find_baseline(artifact.repository, request.baseline), request.trust_remote_code)
-    if artifact.tokenizer.get_vocab() != baseline.tokenizer.get_vocab():
-        raise Refused(f"{artifact.name} and {baseline.name} have different vocabularies")
-    length = window_length(baseline, request.seq_len)
-    texts = {text: held_out_windows(baseline, text, request.windows, length).ids for text in request.texts}
-    arithmetic = faithful_arithmetic(device, baseline.dtype)
-    reference, other = (Runner(model.skeleton, dense_weights(model), arithmetic) for model in (baseline, artifact))
-    quality = {
-        text: compare(reference, [other], ids, f"Scoring {text}")[0].summary() | {"tokens": ids[:, 1:].numel()}
-        for text, ids in texts.items()
-    }
-    entry = {"artifact": request.artifact, "bytes": artifact.checkpoint.files.size, "quality": quality}
-    return {"baseline": baseline.name, "artifacts": [entry]}
+class Evaluation:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.device = prepare_device(request.device, request.threads)
+        self.entries = [Entry({"artifact": name}) for name in dict.fromkeys(request.artifacts)]
+        self.result: dict[str, Any] = {"artifacts": [entry.result for entry in self.entries], "notes": []}
 
+    def run(self) -> dict[str, Any]:
+        request, records = self.request, {}
+        for entry in self.entries:
+            with entry.isolated():
+                entry.artifact = locate(entry.result["artifact"])
+                records[entry.artifact.name] = entry.artifact.record
+        if not self._sound():
+            return self.result
+        self.model = model = self._open_baseline(records)
 
-def _find_baseline(artifact: Repository, given: str | None) -> Repository:
-    source = artifact.read_json(RECORD_NAME).get("source", {}) if RECORD_NAME in artifact.files else {}
-    if "commit" in source and given in (None, source["name"]):
-        return open_repository(source["name"], source["commit"])
-    if given is None:
-        known = f"was made from a local folder, {source['name']}" if source else "has no record of its source"
-        raise Refused(f"{artifact.name} {known}; give the source with --baseline")
-    baseline = open_repository(given)
-    if "sha256" in source and not baseline.commit and baseline.weights_hash != source["sha256"]:
-        raise Refused(f"{given} is not the model that {artifact.name} was made from: its hash differs")
-    return baseline
+        length = window_length(model, request.seq_len)
+        texts = {text: held_out_windows(model, text, request.windows, length).ids for text in request.texts}
+        questions = {name: tasks.read_task(name, request.limit) for name in request.tasks}
+        harness = tasks.harness_tasks(request.harness) if request.harness else None
+        settings = (request.prompts, request.temperatures, request.seeds, request.new_tokens)
+        cases = generations.make_cases(model, *settings) if request.generate else []
+
+        self._open_subjects(records)
+        for text, ids in texts.items():
+            self._measure_quality(text, ids)
+        if self._sound() and (questions or harness or cases):
+            self._measure_behaviour(questions, harness, cases)
+        if self._sound() and request.speed:
+            self._measure_cost()
+        return self.result
+
+    def _sound(self) -> list[Entry]:
+        return [entry for entry in self.entries if "error" not in entry.result]
+
+    def _open_baseline(self, records: dict[str, Any]) -> Model:
+        sources, adapters = (
+            {name: one[key] for name, one in records.items() if key in one} for key in ("source", "adapter")
+        )
+        repository = find_recorded("source", "--baseline", sources, self.request.baseline)
+        if repository is None:
+            raise Refused(f"{next(iter(records))} has no record of its source; give it with --baseline")
+        adapter = find_recorded("adapter", "--adapter", adapters, self.request.adapter)
+        return Model(repository, self.request.trust_remote_code, adapter)
+
+    def _open_subjects(self, records: dict[str, Any]) -> None:
+        model = self.model
+        arithmetic = faithful_arithmetic(self.device, model.dtype)
+        self.baseline = Entry({"name": model.name})
+        self.baseline.subject = model_subject(model.name, model, arithmetic)
+        self.result["baseline"] = self.baseline.result
+        for entry in self._sound():
+            with entry.isolated():
+                assert entry.artifact
+                for key, repository in (("source", model.repository), ("adapter", model.adapter)):
+                    if key in records[entry.artifact.name]:
+                        require_made_from(entry.artifact.name, records[entry.artifact.name][key], repository)
+                entry.subject = open_subject(entry.artifact, model, arithmetic)
+        for entry in (self.baseline, *self._sound()):
+            bits = round(8 * entry.subject.bytes / model.skeleton.parameter_count, 3)
+            entry.result |= {"format": entry.subject.format, "bytes": entry.subject.bytes, "bits_per_weight": bits}
+
+    def _measure_quality(self, text: str, ids: torch.Tensor) -> None:
+        if not (entries := self._sound()):
+            return
+        runners = [entry.subject.runner for entry in entries]
+        failed = lambda index, error: entries[index].fail(error)  # noqa: E731
+        for entry, quality in zip(
+            entries, compare(self.baseline.subject.runner, runners, ids, f"Scoring {text}", failed), strict=True
+        ):
+            if entry in self._sound():
+                entry.qualities[text] = quality
+                entry.result.setdefault("quality", {})[text] = quality.summary()
+        for first, second in combinations(self._sound(), 2):
+            if not differ(first.qualities[text], second.qualities[text]):
+                names = first.subject.name, second.subject.name
+                self.result["notes"].append(f"{names[0]} and {names[1]} do not differ beyond noise on {text}")
+
+    def _measure_behaviour(self, questions: dict[str, Any], harness: Any, cases: list[generations.Case]) -> None:
+        """These need a whole model in memory, so one at a time."""
+        request, model = self.request, self.model
+        self.result["cases"] = [
+            {"prompt": one.prompt, "temperature": one.temperature, "seed": one.seed} for one in cases
+        ]
+        for entry in (self.baseline, *self._sound()):
+            with entry.isolated():
+                network, name = entry.subject.runner.whole(), entry.subject.name
+                answers = {
+                    task: tasks.answer_all(network, model, asked, f"Asking {name}") for task, asked in questions.items()
+                }
+                answers |= tasks.run_harness(network, model, harness, request.harness, request.limit) if harness else {}
+                outputs = (
+                    generations.generate_all(network, model, cases, request.new_tokens, f"Generating with {name}")
+                    if cases
+                    else []
+                )
+                del network
+                if entry is self.baseline:
+                    true_answers, true_outputs = answers, outputs
+                entry.result["tasks"] = {task: tasks.summarize(answers[task], true_answers[task]) for task in answers}
+                entry.result["generations"] = [
+                    generations.describe(model, *pair) for pair in zip(outputs, true_outputs, strict=True)
+                ]
+            memory.release()
+
+    def _measure_cost(self) -> None:
+        workload = Workload.fitting(self.model, self.request.batch_sizes, self.request.repeats)
+        self.baseline.result["cost"] = time_checkpoint(self.baseline.subject, self.model, workload, self.device)
+        baseline_rate = self.baseline.result["cost"]["speed"][0]["tokens_per_second"]
+        for entry in self._sound():
+            with entry.isolated():
+                subject = entry.subject
+                if subject.format == "gguf":
+                    cost = time_gguf(subject, find_llama_cpp(self.request.llama_cpp, torch.get_num_threads()), workload)
+                else:
+                    cost = time_checkpoint(subject, self.model, workload, self.device)
+                entry.result["cost"] = cost
+                if cost["expands_weights"]:
+                    self.result["notes"].append(
+                        f"transformers expands {subject.name} to full size, so it saves no memory there"
+                    )
+                if cost["speed"][0]["tokens_per_second"]["max"] < baseline_rate["min"]:
+                    self.result["notes"].append(f"{subject.name} generates more slowly than its source here")

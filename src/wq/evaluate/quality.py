@@ -1,7 +1,7 @@
 """How far some models' predictions are from their source's, on the same tokens."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -25,38 +25,72 @@ class Quality:
     source_loss: Tensor
 
     def summary(self) -> dict[str, float]:
+        kl = self.kl.double()
         return {
-            "kl": self.kl.double().mean().item(),
+            "kl": kl.mean().item(),
+            "kl_standard_error": _standard_error(kl),
+            "kl_p99": kl.quantile(0.99).item(),
             "top1": self.agrees.double().mean().item(),
             "ppl": self.loss.double().mean().exp().item(),
             "source_ppl": self.source_loss.double().mean().exp().item(),
+            "tokens": kl.numel(),
         }
 
 
-def compare(source: Runner, others: Sequence[Runner], windows: Tensor, description: str) -> list[Quality]:
+def differ(first: Quality, second: Quality) -> bool:
+    """By more than two standard errors of the difference on the same tokens."""
+    gap = first.kl.double() - second.kl.double()
+    return not abs(gap.mean().item()) <= 2 * _standard_error(gap)
+
+
+def _standard_error(values: Tensor) -> float:
+    """Over windows where there are several, since the tokens of one are not independent."""
+    samples = values.mean(1) if len(values) > 1 else values[0]
+    return samples.std().item() / math.sqrt(len(samples))
+
+
+def compare(
+    source: Runner,
+    others: Sequence[Runner],
+    windows: Tensor,
+    description: str,
+    on_failure: Callable[[int, Exception], None] | None = None,
+) -> list[Quality]:
+    """With `on_failure`, a model that fails is reported by its index and gets NaN, and the others go on."""
     rounds = windows.split(max(1, TOKENS_PER_ROUND // windows.shape[1]))
-    runners = [source, *others]
-    blocks = sum(len(runner.skeleton.blocks) for runner in runners)
-    head_steps = math.ceil(blocks / 2)  # a rough share of the time
-    figures, done = [], 0.0
+    blocks = sum(len(runner.skeleton.blocks) for runner in (source, *others))
+    head_steps = blocks / 2  # a rough share of the time
+    figures = torch.full((len(others), 4, windows[:, 1:].numel()), math.nan)
+    sound, position, done = list(range(len(others))), 0, 0.0
     with progress.bar(description, len(rounds) * (blocks + head_steps)) as report:
 
         def step(amount: float = 1) -> None:
             nonlocal done
             report(done := done + amount)
 
+        def logits_of(runner: Runner, ids: Tensor) -> Iterator[Tensor]:
+            hidden = last_hidden(runner, ids, step).flatten(0, 1)
+            return map(runner.head(), hidden.split(TOKENS_PER_HEAD_CALL))
+
         for ids in rounds:
-            hidden = [last_hidden(runner, ids, step).flatten(0, 1).split(TOKENS_PER_HEAD_CALL) for runner in runners]
+            streams = [logits_of(source, ids)]
+            for index in list(sound):
+                try:
+                    streams.append(logits_of(others[index], ids))
+                except Exception as error:
+                    if on_failure is None:
+                        raise
+                    on_failure(index, error)
+                    sound.remove(index)
             memory.trim()
-            heads = [runner.head() for runner in runners]
             targets = ids[:, 1:].flatten().to(source.arithmetic.device).split(TOKENS_PER_HEAD_CALL)
-            for target, *parts in zip(targets, *hidden, strict=True):
-                reference = heads[0](parts[0])
-                figures.append(
-                    _figures(reference, [head(part) for head, part in zip(heads[1:], parts[1:], strict=True)], target)
-                )
+            for target in targets:
+                reference, *logits = map(next, streams)
+                figures[sound, :, position : (position := position + len(target))] = _figures(
+                    reference, logits, target
+                ).cpu()
                 step(head_steps / len(targets))
-    return [Quality(*values.view(4, len(windows), -1)) for values in torch.cat(figures, -1).cpu()]
+    return [Quality(*values.view(4, len(windows), -1)) for values in figures]
 
 
 def last_hidden(runner: Runner, ids: Tensor, step: Callable[[], None] = lambda: None) -> Tensor:

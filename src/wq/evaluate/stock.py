@@ -11,8 +11,9 @@ from transformers import AutoModelForCausalLM
 from transformers.quantizers.auto import AutoQuantizationConfig, get_hf_quantizer
 
 from wq.errors import Refused
-from wq.formats import FORMATS, format_of
+from wq.formats import FORMATS
 from wq.formats.base import StoredLayer
+from wq.inspection import format_name
 from wq.source.checkpoint import Weights
 from wq.source.model import Model
 
@@ -24,7 +25,7 @@ class DecodedWeights:
     """Gives a quantized checkpoint's layers as dense weights, one at a time."""
 
     def __init__(self, model: Model) -> None:
-        found = format_of(model.quantization or {})
+        found = FORMATS.get(format_name(model.quantization))
         if found is None:
             method = (model.quantization or {}).get("quant_method")
             raise Refused(f"{model.name} is quantized with '{method}', and wq reads {', '.join(FORMATS)}")

@@ -57,8 +57,8 @@ class CheckpointJob(Job):
         record = {
             "format": plan.format.name,
             "loader": plan.loader,
-            "source": model.repository.identity(),
-            "recipe": resolved_recipe(model.repository, plan.calibration, plan.command, plan.settings.deciding()),
+            **model.identities(),
+            "recipe": resolved_recipe(model, plan.calibration, plan.command, plan.settings.deciding()),
             "calibration": plan.calibration and plan.calibration.record(),
             "weights": weights,
             "backend": notes,

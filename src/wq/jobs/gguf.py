@@ -34,6 +34,8 @@ class GgufJob(Job):
         self.imatrix = Path(settings.imatrix).expanduser() if settings.imatrix else None
         is_gguf = recipe.model.lower().endswith(".gguf")
         self._require_consistent(is_gguf)
+        if is_gguf and recipe.adapter:
+            raise Refused("an adapter can only be merged into a Hugging Face model, not into a GGUF")
         wanted = None if self.imatrix or recipe.calibration.data.lower() == "none" else recipe.calibration
         self.source = ConvertedSource(recipe.model, wanted) if is_gguf else ModelSource(recipe, options, wanted)
         self.calibrated = wanted is not None

@@ -18,9 +18,9 @@ from wq.hashing import hash_file, hash_json
 from wq.llama.convert import convert
 from wq.llama.programs import LlamaCpp
 from wq.llama.quantize import measure_imatrix
-from wq.plan import open_source
 from wq.recipe import Calibration, Options, Recipe
 from wq.record import resolved_recipe
+from wq.source.model import open_source
 from wq.source.view import needs_rewriting
 
 CHARACTERS_PER_TOKEN = 5  # more than most text has, so that llama.cpp finds all the tokens that were asked for
@@ -57,10 +57,9 @@ class ModelSource:
         measure_imatrix(llama, source, text, *self.windows.ids.shape, output)  # type: ignore[call-arg,arg-type]
 
     def record(self, command: str, settings: dict[str, Any]) -> dict[str, Any]:
-        repository = self.model.repository
         return {
-            "source": repository.identity(),
-            "recipe": resolved_recipe(repository, self.windows, command, settings),
+            **self.model.identities(),
+            "recipe": resolved_recipe(self.model, self.windows, command, settings),
             "calibration": self.windows and self.windows.record(),
         }
 

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from jinja2 import TemplateError
 
 from wq.calibration.windows import render_chat, starts_with_bos
-from wq.llama.vocabulary import stop_ids
 from wq.source.model import Model
 
 ROLES = ("system", "user", "assistant")
@@ -18,7 +17,7 @@ def modelfile(file_name: str, model: Model | None) -> str:
     if model is not None:
         if template := _go_template(model):
             lines.append(f'TEMPLATE """{template}"""')
-        stops = model.tokenizer.convert_ids_to_tokens(stop_ids(model))
+        stops = model.tokenizer.convert_ids_to_tokens(model.stop_ids)
         # A Modelfile has no escapes. llama.cpp stops at these tokens anyway.
         lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop and stop.isprintable() and '"' not in stop]
     return "\n".join(lines) + "\n"

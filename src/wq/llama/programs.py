@@ -13,7 +13,9 @@ from wq.children import Finished, Fraction
 from wq.errors import Refused
 from wq.llama.source import built_programs
 
-PROGRAMS = tuple(f"llama-{name}" for name in ("quantize", "imatrix", "perplexity", "completion", "tokenize", "bench"))
+PROGRAMS = tuple(
+    f"llama-{name}" for name in ("quantize", "imatrix", "perplexity", "completion", "tokenize", "batched-bench")
+)
 ATTEMPTS = 6
 
 
@@ -36,7 +38,9 @@ class LlamaCpp:
         """`last_words` matches the end of a whole log. The programs can exit before their logger has written it."""
         name = f"llama-{program}"
         for _ in range(ATTEMPTS):
-            finished = children.run(name, [self.folder / name, *arguments], description, fraction, environment, cwd, check)
+            finished = children.run(
+                name, [self.folder / name, *arguments], description, fraction, environment, cwd, check
+            )
             if finished.code or re.search(last_words, finished.log):
                 break
         return finished

@@ -19,15 +19,6 @@ CHAT = [
 STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 
 
-def stop_ids(model: Model) -> list[int]:
-    """Where `generate` stops."""
-    has_settings = "generation_config.json" in model.side_files
-    settings = model.repository.read_json("generation_config.json") if has_settings else {}
-    ids = settings.get("eos_token_id", getattr(model.config.get_text_config(), "eos_token_id", None))
-    ids = model.tokenizer.eos_token_id if ids is None else ids
-    return [ids] if isinstance(ids, int) else list(ids or [])
-
-
 def needed_metadata(llama: LlamaCpp, model: Model, converted: GgufFile, work: Path) -> list[str]:
     """Corrections for llama-quantize to write. The converter takes one stop token, and may guess at BOS."""
     ids, stops = _tokenize(llama, converted.path, SAMPLE, work, add_bos=True)
@@ -35,7 +26,7 @@ def needed_metadata(llama: LlamaCpp, model: Model, converted: GgufFile, work: Pa
     metadata = []
     if (len(ids) > len(plain)) != starts_with_bos(model.tokenizer):
         metadata.append(f"tokenizer.ggml.add_bos_token=bool:{str(starts_with_bos(model.tokenizer)).lower()}")
-    missing = [token for token in stop_ids(model) if token not in stops]
+    missing = [token for token in model.stop_ids if token not in stops]
     free = [key for key in STOP_KEYS if f"tokenizer.ggml.{key}" not in converted.header.metadata]
     if len(missing) > len(free):
         raise GateFailed(f"llama.cpp would not stop at the source's tokens {missing}, and GGUF has no room for them")
@@ -48,7 +39,7 @@ def check_vocabulary(llama: LlamaCpp, model: Model, file: GgufFile, work: Path) 
     bos = [model.tokenizer.bos_token_id] if starts_with_bos(model.tokenizer) else []
     if ids != bos + _encode(model, SAMPLE):
         raise GateFailed("llama.cpp does not tokenize a prompt, with its first token, as the source does")
-    if missing := [token for token in stop_ids(model) if token not in stops]:
+    if missing := [token for token in model.stop_ids if token not in stops]:
         raise GateFailed(f"llama.cpp would not stop at the source's stop tokens {missing}")
 
 
@@ -84,7 +75,9 @@ def _tokenize(llama: LlamaCpp, path: Path, text: str, work: Path, add_bos: bool 
     prompt = work / "prompt.txt"
     prompt.write_text(text, encoding="utf-8")
     arguments = ["-m", path, "-f", prompt, "--ids", "--no-escape", *([] if add_bos else ["--no-bos"])]
-    finished = llama.run("tokenize", arguments, environment={"LLAMA_ARG_LOG_VERBOSITY": "4"}, last_words="max token length")
+    finished = llama.run(
+        "tokenize", arguments, environment={"LLAMA_ARG_LOG_VERBOSITY": "4"}, last_words="max token length"
+    )
     ids = re.search(r"\[\d+(, \d+)*\]$", finished.log, re.MULTILINE)
     if not ids:
         raise finished.failure("printed no tokens")

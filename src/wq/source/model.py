@@ -10,18 +10,22 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from wq.errors import Refused, first_line
 from wq.hashing import hash_file
+from wq.recipe import Options, Recipe
+from wq.source.adapter import MergedCheckpoint
 from wq.source.architectures import architecture_of
 from wq.source.checkpoint import Checkpoint
-from wq.source.repository import SIDE_FILES, Repository
+from wq.source.repository import ADAPTER_CONFIG, SIDE_FILES, Repository, open_repository
 from wq.source.skeleton import Skeleton
 from wq.source.tensors import TensorFiles
 
 
 class Model:
-    def __init__(self, repository: Repository, trust_remote_code: bool = False) -> None:
-        self.repository = repository
+    def __init__(
+        self, repository: Repository, trust_remote_code: bool = False, adapter: Repository | None = None
+    ) -> None:
+        self.repository, self.adapter = repository, adapter
         self.name = repository.name
-        self.short_name = repository.name.rpartition("/")[2]
+        self.short_name = (adapter or repository).name.rpartition("/")[2]
         self.trust_remote_code = trust_remote_code
         self.raw_config = repository.read_json("config.json")
         self._require_known_architecture()
@@ -58,14 +62,31 @@ class Model:
     def portable_config(self) -> dict[str, Any]:
         return _without_local_names(self.raw_config)
 
+    @property
+    def stop_ids(self) -> list[int]:
+        """Where `generate` stops."""
+        has_settings = "generation_config.json" in self.side_files
+        settings = self.repository.read_json("generation_config.json") if has_settings else {}
+        ids = settings.get("eos_token_id", getattr(self.config.get_text_config(), "eos_token_id", None))
+        ids = self.tokenizer.eos_token_id if ids is None else ids
+        return [ids] if isinstance(ids, int) else list(ids or [])
+
+    def identities(self) -> dict[str, dict[str, str]]:
+        """For the record."""
+        return {"source": self.repository.identity()} | ({"adapter": self.adapter.identity()} if self.adapter else {})
+
     def paths(self) -> list[Path]:
         repository = self.repository
         files = ["config.json", *repository.weight_files, *self.side_files]
-        return [repository.folder, *(repository.folder / name for name in files)]
+        return [
+            repository.folder,
+            *(repository.folder / name for name in files),
+            *([self.adapter.folder] if self.adapter else []),
+        ]
 
     def fingerprint(self) -> Any:
         side_files = {name: hash_file(self.repository.fetch(name)) for name in self.side_files}
-        return [self.repository.commit or self.repository.weights_hash, side_files]
+        return [[one.commit or one.weights_hash for one in (self.repository, self.adapter) if one], side_files]
 
     @cached_property
     def skeleton(self) -> Skeleton:
@@ -86,7 +107,10 @@ class Model:
     @cached_property
     def checkpoint(self) -> Checkpoint:
         """Downloads the weights, and reads their headers."""
-        checkpoint = Checkpoint(TensorFiles(map(self.repository.fetch, self.repository.weight_files)), self.skeleton)
+        files = TensorFiles(map(self.repository.fetch, self.repository.weight_files))
+        checkpoint = (
+            MergedCheckpoint(files, self.skeleton, self.adapter) if self.adapter else Checkpoint(files, self.skeleton)
+        )
         if not self.quantization:
             checkpoint.require_complete(self.name, self.skeleton.stored_shapes)
         return checkpoint
@@ -102,6 +126,26 @@ class Model:
 
     def _needs_remote_code(self) -> Refused:
         return Refused(f"{self.name} needs code from its own repo; read it, then pass --trust-remote-code")
+
+
+def open_source(recipe: Recipe, options: Options) -> Model:
+    """A model to quantize."""
+    repository = open_repository(recipe.model, recipe.revision)
+    adapter = open_repository(recipe.adapter) if recipe.adapter else None
+    if repository.is_adapter and not adapter:
+        base = repository.read_json(ADAPTER_CONFIG).get("base_model_name_or_path")
+        if not base:
+            raise Refused(f"{recipe.model} is an adapter that names no base model; give that, with --adapter")
+        repository, adapter = open_repository(base), repository
+    model = Model(repository, options.trust_remote_code, adapter)
+    if model.quantization:
+        method = model.quantization.get("quant_method", "an unnamed method")
+        raise Refused(f"{model.name} is already quantized ({method}); give the model that it was made from")
+    model.repository.weight_files  # noqa: B018  (refuses a repo that has none)
+    blocks = model.skeleton.blocks.named_parameters()
+    if experts := next((name for name, tensor in blocks if tensor.ndim == 3 and "expert" in name), None):
+        raise Refused(f"{model.name} is a mixture of experts ({experts}), which wq cannot quantize")
+    return model
 
 
 def _without_local_names(config: dict[str, Any]) -> dict[str, Any]:

@@ -29,6 +29,8 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 @dataclass(frozen=True)
@@ -64,10 +66,14 @@ class Repository:
             if any(name.count("/") == pattern.count("/") and fnmatch(name.lower(), pattern) for pattern in patterns)
         ]
 
+    @property
+    def is_adapter(self) -> bool:
+        return ADAPTER_CONFIG in self.files and not set(WEIGHT_FILES) & set(self.files)
+
     @cached_property
     def weight_files(self) -> list[str]:
         """The files that transformers would load: safetensors before pickles."""
-        name = next((name for name in WEIGHT_FILES if name in self.files), None)
+        name = next((name for name in (ADAPTER_FILES if self.is_adapter else WEIGHT_FILES) if name in self.files), None)
         if name is None:
             raise Refused(f"{self.name} has no weights: expected one of {', '.join(WEIGHT_FILES)}")
         if not name.endswith(".json"):
@@ -80,7 +86,7 @@ class Repository:
     @cached_property
     def weights_hash(self) -> str:
         """Identifies a folder's model, as a commit does on the Hub."""
-        names = ["config.json", *self.weight_files]
+        names = [ADAPTER_CONFIG if self.is_adapter else "config.json", *self.weight_files]
         return hash_json([hash_file(self.fetch(name)) for name in progress.track(names, f"Hashing {self.name}")])
 
     def identity(self) -> dict[str, str]:

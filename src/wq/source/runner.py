@@ -49,6 +49,12 @@ class Runner:
             use_chunked_attention(block)
         return block
 
+    def whole(self) -> Any:
+        """For generating, which needs every block for each token."""
+        model = self._copy(self.skeleton.model)
+        self._fill(model, {name: self.weights.read(name) for name in model.state_dict()})
+        return model
+
     def run(self, block: nn.Module, index: int, batch: Batch) -> Tensor:
         output = self._call(block, index, batch)
         return output if isinstance(output, Tensor) else output[0]

@@ -11,7 +11,9 @@ from wq.source.model import Model
 def needs_rewriting(model: Model) -> bool:
     """Other programs fail on stale buffers and on old pickles, or would store a tied tensor twice."""
     files = model.repository.weight_files
-    return not files[0].endswith(".safetensors") or bool(model.checkpoint.stale or model.checkpoint.redundant_twins())
+    return not files[0].endswith(".safetensors") or bool(
+        model.adapter or model.checkpoint.stale or model.checkpoint.redundant_twins()
+    )
 
 
 def prepare_view(model: Model, work: Path) -> Path:

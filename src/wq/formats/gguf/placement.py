@@ -19,6 +19,10 @@ class Placement:
     name: str
     order: Tensor  # [rows]: the model's row that each of the file's is
 
+    @property
+    def is_in_order(self) -> bool:
+        return bool((self.order.diff() == 1).all())
+
     def holds_exactly(self, file: GgufFile, weight: Tensor) -> bool:
         """Up to the rounding to 16 bits."""
         for start in range(0, len(weight), ROWS_PER_CHUNK):
