@@ -83,7 +83,12 @@ def run_tool(tool: str, args: argparse.Namespace) -> list[dict]:
         if tool in PEER_PACKAGES:
             python = peer_python(tool, args.environments)
             name = f"{tool} {peer_version(tool, python)}"
-        command = [python, SCRIPTS / f"run_{tool.replace('-', '_').replace('.', '_')}.py", args.work / "inputs.json", output]
+        command = [
+            python,
+            SCRIPTS / f"run_{tool.replace('-', '_').replace('.', '_')}.py",
+            args.work / "inputs.json",
+            output,
+        ]
     print(f"Running {name}", file=sys.stderr)
     measured = measure(command, args.work / f"{tool}.log")
     if args.method != "gguf" or "error" in measured:

@@ -110,3 +110,22 @@ def meant(monkeypatch):
 
     monkeypatch.setattr(Walk, "quantize_block", spy)
     return weights
+
+
+@pytest.fixture(scope="session")
+def wide(tmp_path_factory):
+    """Wide enough for K-quants, with a tokenizer that the converter knows."""
+    return tiny.save_sentencepiece(tiny.build(hidden_size=256), tmp_path_factory.mktemp("models") / "wide")
+
+
+@pytest.fixture(scope="session")
+def converted(wide, tmp_path_factory):
+    path = tmp_path_factory.mktemp("gguf") / "wide-F16.gguf"
+    assert main(["gguf", str(wide), "--type", "F16", "--calibration", "none", "-o", str(path)]) == 0
+    return path
+
+
+@pytest.fixture
+def no_conversion(monkeypatch, converted):
+    """The converter takes seconds to start."""
+    monkeypatch.setattr("wq.jobs.gguf_source.convert", lambda *_: converted)

@@ -27,27 +27,6 @@ def kl_in_transformers(path, source):
     return (p.exp() * (p - q)).sum(-1).mean().item()
 
 
-@pytest.fixture(scope="session")
-def wide(tmp_path_factory):
-    """Wide enough for K-quants, with a tokenizer that the converter knows."""
-    return tiny.save_sentencepiece(tiny.build(hidden_size=256), tmp_path_factory.mktemp("models") / "wide")
-
-
-@pytest.fixture(scope="session")
-def converted(wide, tmp_path_factory):
-    from wq.cli import main
-
-    path = tmp_path_factory.mktemp("gguf") / "wide-F16.gguf"
-    assert main(["gguf", str(wide), "--type", "F16", "--calibration", "none", "-o", str(path)]) == 0
-    return path
-
-
-@pytest.fixture
-def no_conversion(monkeypatch, converted):
-    """The converter takes seconds to start."""
-    monkeypatch.setattr("wq.jobs.gguf_source.convert", lambda *_: converted)
-
-
 def test_native_files_have_llama_cpps_types_and_less_error(wq, wide, quick, no_conversion):
     kinds = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_S", "Q6_K", "IQ4_NL", "IQ4_XS"]
     flags = [wide, *quick, *(part for kind in kinds for part in ("--type", kind.lower()))]

@@ -51,7 +51,9 @@ COMBINATIONS = (
     Combination("ptq", "torchao", ("torchao",), (True,), "int8", (8,), default_group_size=PER_ROW, calibrated=False),
     Combination("ptq", "torchao", ("torchao",), BOTH, "intx", (4, 1, 2, 3, 5, 6, 7, 8), calibrated=False),
     Combination("ptq", "torchao", ("torchao",), (True,), "float8", (8,), (PER_ROW,), PER_ROW, calibrated=False),
-    Combination("ptq", "torchao", ("torchao",), (False,), "int4", (4,), (32, 64, 128, 256), calibrated=False, needs_cuda=True),
+    Combination(
+        "ptq", "torchao", ("torchao",), (False,), "int4", (4,), (32, 64, 128, 256), calibrated=False, needs_cuda=True,
+    ),
 )  # fmt: skip
 
 

@@ -13,7 +13,7 @@ from wq.scheme import PER_ROW, Quantized, Scheme
 SMALLEST_SCALE = 2.0**-24  # of float16
 LARGEST_SCALE = 65280.0  # that both float16 and bfloat16 hold
 
-# The range of steps to try, as shares of the step that just covers a group. The fewer the levels, the more clipping pays.
+# Steps to try, as shares of the step that just covers a group. The fewer the levels, the more clipping pays.
 STEP_RANGES = {2: (0.25, 1.0), 3: (0.35, 1.05), 4: (0.4, 1.07), 5: (0.65, 1.1), 6: (0.8, 1.1)}
 FINE_STEP_RANGE = (0.92, 1.15)
 CROWDING = 1.6
@@ -44,7 +44,7 @@ class Grid(ABC):
 
     @abstractmethod
     def candidates(self, target: Tensor, units: Tensor) -> tuple[Tensor, Tensor]:
-        """Scales and offsets [rows, LANES] to try for one group [rows, group size], exactly as the file can hold them."""
+        """Scales and offsets [rows, LANES] to try for one group [rows, group size], as the file holds them."""
 
 
 @dataclass(frozen=True)

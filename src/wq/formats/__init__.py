@@ -1,6 +1,5 @@
 """File formats: each one's writer beside its reader."""
 
-
 from wq.formats.awq import AwqFormat
 from wq.formats.base import Format
 from wq.formats.compressed_tensors import CompressedTensorsFormat

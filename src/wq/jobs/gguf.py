@@ -141,7 +141,7 @@ class GgufJob(Job):
         return self.settings.deciding() | {"type": self.types[output]}
 
     def _planning_imatrix(self, source: GgufFile, work: Path) -> Path | None:
-        """Types depend on whether there is an importance matrix, so a flat one stands in until the real one is known."""
+        """Types depend on whether there is an importance matrix, so a flat one stands in for the real one."""
         path = work / llama_quantize.IMATRIX_NAME
         if self.imatrix:
             shutil.copyfile(self.imatrix, path)

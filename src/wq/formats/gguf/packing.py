@@ -59,7 +59,8 @@ LAYOUTS: dict[str, tuple[int, Callable[[Blocks], list[Tensor]]]] = {
     "Q8_0": (32, lambda b: [_half(b.scales), b.codes - 127]),
     "IQ4_NL": (32, lambda b: [_half(b.scales), _fields(b.codes, 4, 16)]),
     "Q2_K": (256, lambda b: [
-        b.scale_multiples() | b.offset_multiples() << 4, _fields(b.codes, 2, 32), _half(b.scale_unit), _half(b.offset_unit),
+        b.scale_multiples() | b.offset_multiples() << 4, _fields(b.codes, 2, 32),
+        _half(b.scale_unit), _half(b.offset_unit),
     ]),
     "Q3_K": (256, lambda b: [
         _fields(b.codes, 1, 32, 2), _fields(b.codes, 2, 32),
@@ -67,9 +68,12 @@ LAYOUTS: dict[str, tuple[int, Callable[[Blocks], list[Tensor]]]] = {
     ]),
     "Q4_K": (256, lambda b: [_half(b.scale_unit), _half(b.offset_unit), _six_bit_pairs(b), _fields(b.codes, 4, 32)]),
     "Q5_K": (256, lambda b: [
-        _half(b.scale_unit), _half(b.offset_unit), _six_bit_pairs(b), _fields(b.codes, 1, 32, 4), _fields(b.codes, 4, 32),
+        _half(b.scale_unit), _half(b.offset_unit), _six_bit_pairs(b),
+        _fields(b.codes, 1, 32, 4), _fields(b.codes, 4, 32),
     ]),
-    "Q6_K": (256, lambda b: [_fields(b.codes, 4, 64), _fields(b.codes, 2, 32, 4), b.scale_multiples(), _half(b.scale_unit)]),
+    "Q6_K": (256, lambda b: [
+        _fields(b.codes, 4, 64), _fields(b.codes, 2, 32, 4), b.scale_multiples(), _half(b.scale_unit),
+    ]),
     "IQ4_XS": (256, lambda b: [
         _half(b.scale_unit), _fields(b.scale_multiples(32), 2, 1, 4), _fields(b.scale_multiples(32), 4, 1),
         _fields(b.codes, 4, 16),
