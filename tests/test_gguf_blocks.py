@@ -6,7 +6,7 @@ import torch
 
 from wq.engine.block_grids import BLOCK_GRIDS
 from wq.engine.solver import damp, factorize, solve, solve_without_data
-from wq.formats.gguf.packing import pack
+from wq.gguf_file.packing import pack
 
 
 def decoded_by_gguf(solved, kind):

@@ -39,7 +39,7 @@ def _bits(entries: list[Entry]) -> float | None:
 
 
 def _gguf(artifact: Artifact) -> tuple[dict[str, Any], dict[str, Entry]]:
-    from wq.formats.gguf.header import FLOAT_TYPES, parse_header
+    from wq.gguf_file.header import FLOAT_TYPES, parse_header
 
     with artifact.open(str(artifact.gguf)) as (file, size):
         header = parse_header(file, artifact.name, size)

@@ -18,7 +18,7 @@ from wq.source.runner import Runner
 
 def quantize(plan: Plan, work: Path, notes: dict[str, Any]) -> Iterator[Piece]:
     model = plan.model
-    grids = {name: IntegerGrid(scheme) for name, scheme in plan.schemes.items()}
+    grids = {name: IntegerGrid(scheme, plan.calibration is not None) for name, scheme in plan.schemes.items()}
     if plan.calibration is None:
         for name in progress.track(grids, "Quantizing"):
             weight = model.checkpoint.read(f"{name}.weight").to(plan.device, torch.float32)

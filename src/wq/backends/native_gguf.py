@@ -12,9 +12,9 @@ from wq import progress
 from wq.engine.block_grids import BLOCK_GRIDS, BlockGrid
 from wq.engine.solver import damp, factorize, solve, solve_without_data
 from wq.engine.walk import Walk
-from wq.formats.gguf.header import GgufFile
-from wq.formats.gguf.packing import pack
-from wq.formats.gguf.placement import Placement, place
+from wq.gguf_file.header import GgufFile
+from wq.gguf_file.packing import pack
+from wq.gguf_file.placement import Placement, place
 from wq.machine import fast_arithmetic
 from wq.source.model import Model
 from wq.source.runner import Runner

@@ -52,6 +52,7 @@ class IntegerGrid(Grid):
     """Evenly spaced levels around a whole zero point, as GPTQ, AWQ and compressed-tensors store them."""
 
     scheme: Scheme
+    calibrated: bool = True
 
     @property
     def top(self) -> int:
@@ -62,12 +63,14 @@ class IntegerGrid(Grid):
 
     def candidates(self, target: Tensor, units: Tensor) -> tuple[Tensor, Tensor]:
         low, high = extent(target)
+        # Without data nothing says which large weights may be clipped, so the steps are those of a finer grid.
+        bits = self.scheme.bits + (0 if self.calibrated else 3)
         if self.scheme.sym:
             middle = (self.top + 1) // 2
             step = torch.maximum(high / max(middle - 1, 1), low / -middle)
-            scales = storable(step * step_shares(self.scheme.bits, LANES, target.device))
+            scales = storable(step * step_shares(bits, LANES, target.device))
             return scales, scales * middle
-        shares = step_shares(self.scheme.bits, LANES // 2, target.device)
+        shares = step_shares(bits, LANES // 2, target.device)
         scales = storable((high - low) / self.top * shares)
         below = (self.top / 2 - (high + low) / 2 / scales).floor()
         scales = scales.repeat(1, 2)

@@ -14,7 +14,7 @@ from wq.calibration.documents import read_corpus
 from wq.errors import GateFailed, Refused
 from wq.evaluate.check import WINDOW_LENGTH, WINDOWS, judge
 from wq.evaluate.quality import last_hidden
-from wq.formats.gguf.header import FLOAT_TYPES, GgufFile
+from wq.gguf_file.header import FLOAT_TYPES, GgufFile
 from wq.llama.programs import LlamaCpp
 from wq.machine import faithful_arithmetic
 from wq.source.model import Model

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from wq.errors import Refused
 from wq.evaluate.stock import dense_weights
-from wq.formats.gguf.header import GgufFile
-from wq.formats.gguf.placement import place
+from wq.gguf_file.header import GgufFile
+from wq.gguf_file.placement import place
 from wq.inspection import format_name
 from wq.machine import Arithmetic
 from wq.source.artifact import Artifact

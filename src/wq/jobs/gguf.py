@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,14 @@ from wq.backends.native_gguf import Solved, solve_files
 from wq.errors import GateFailed, Refused
 from wq.evaluate.check import check_windows
 from wq.evaluate.gguf_check import Reference, check_conversion, check_gguf
-from wq.formats.gguf.header import GgufFile
-from wq.formats.gguf.imatrix import write_imatrix
+from wq.gguf_file.header import GgufFile
+from wq.gguf_file.imatrix import write_imatrix
 from wq.hashing import hash_file
 from wq.jobs import Job
 from wq.jobs.gguf_source import ConvertedSource, ModelSource
 from wq.llama import quantize as llama_quantize
 from wq.llama.ollama import modelfile
-from wq.llama.programs import find_llama_cpp
+from wq.llama.programs import LlamaCpp, find_llama_cpp, given_llama_cpp
 from wq.llama.source import PIN
 from wq.llama.vocabulary import check_vocabulary, needed_metadata
 from wq.recipe import Options, Recipe
@@ -39,17 +40,23 @@ class GgufJob(Job):
         wanted = None if self.imatrix or recipe.calibration.data.lower() == "none" else recipe.calibration
         self.source = ConvertedSource(recipe.model, wanted) if is_gguf else ModelSource(recipe, options, wanted)
         self.calibrated = wanted is not None
-        self.llama = find_llama_cpp(options.llama_cpp, torch.get_num_threads())
-        llama_quantize.require_known_types(self.llama, settings, self.calibrated or bool(self.imatrix))
+        self._llama_folder = options.llama_cpp
+        given = given_llama_cpp(options.llama_cpp, torch.get_num_threads())
+        llama_quantize.require_known_types(given, settings, self.calibrated or bool(self.imatrix))
         self.types = self._name_outputs()
         self.outputs = list(self.types)
+
+    @cached_property
+    def llama(self) -> LlamaCpp:
+        """Only now, since it may have to be built, and bad input should not wait for that."""
+        return find_llama_cpp(self._llama_folder, torch.get_num_threads())
 
     def input_paths(self) -> list[Path]:
         return [*self.source.paths(), *filter(None, [self.imatrix])]
 
     def inputs(self, output: Path) -> Any:
         imatrix = self.imatrix and hash_file(self.imatrix)
-        return [self.source.fingerprint(), imatrix, self._deciding(output), self.llama.version]
+        return [self.source.fingerprint(), imatrix, self._deciding(output)]
 
     def disk_needed(self) -> int:
         """The 16-bit file, and each output twice: llama.cpp's bytes, and those that replace them."""

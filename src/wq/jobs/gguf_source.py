@@ -13,7 +13,7 @@ from wq.calibration.windows import (
     plain_text,
 )
 from wq.errors import Refused
-from wq.formats.gguf.header import FLOAT_TYPES, GgufFile
+from wq.gguf_file.header import FLOAT_TYPES, GgufFile
 from wq.hashing import hash_file, hash_json
 from wq.llama.convert import convert
 from wq.llama.programs import LlamaCpp

@@ -51,13 +51,19 @@ class LlamaCpp:
         return found[1].strip() if found else "unknown"
 
 
-def find_llama_cpp(given: str | None, threads: int) -> LlamaCpp:
+def given_llama_cpp(given: str | None, threads: int) -> LlamaCpp | None:
     if given := given or os.environ.get("WQ_LLAMA_CPP"):
         root = Path(given).expanduser().resolve()
         folder = min((root, root / "bin", root / "build" / "bin"), key=lambda folder: len(_missing(folder)))
         if missing := _missing(folder):
             raise Refused(f"{given} has no {', '.join(missing)}; give a recent llama.cpp build, or let wq make one")
         return LlamaCpp(folder, threads)
+    return None
+
+
+def find_llama_cpp(given: str | None, threads: int) -> LlamaCpp:
+    if llama := given_llama_cpp(given, threads):
+        return llama
     if built := built_programs(PROGRAMS, threads):
         return LlamaCpp(built, threads)
     if (on_path := shutil.which(PROGRAMS[0])) and not _missing(Path(on_path).parent):

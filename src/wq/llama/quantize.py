@@ -7,8 +7,9 @@ from pathlib import Path
 
 from wq.children import Finished, counted
 from wq.errors import Refused, suggest
-from wq.formats.gguf.header import TYPES
+from wq.gguf_file.header import TYPES
 from wq.llama.programs import LlamaCpp
+from wq.llama.source import PIN
 from wq.recipe import Gguf
 
 IMATRIX_NAME = "imatrix.gguf"  # llama-quantize records the name that it is given, so it runs beside the file
@@ -26,8 +27,11 @@ class TypePlan:
     fallbacks: list[dict[str, object]]
 
 
-def require_known_types(llama: LlamaCpp, settings: Gguf, has_imatrix: bool) -> None:
-    offered = OFFERED.findall(llama.run("quantize", ["--help"], check=False).log)
+def require_known_types(llama: LlamaCpp | None, settings: Gguf, has_imatrix: bool) -> None:
+    """None stands for the pinned llama.cpp, which need not be built to answer."""
+    offered = (
+        OFFERED.findall(llama.run("quantize", ["--help"], check=False).log) if llama else PIN["file_types"].split()
+    )
     for name in settings.type:
         if name not in offered:
             guess = suggest(name, offered)

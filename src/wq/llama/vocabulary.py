@@ -6,7 +6,7 @@ from pathlib import Path
 
 from wq.calibration.windows import render_chat, starts_with_bos
 from wq.errors import GateFailed
-from wq.formats.gguf.header import GgufFile
+from wq.gguf_file.header import GgufFile
 from wq.llama.programs import LlamaCpp
 from wq.source.model import Model
 

@@ -8,7 +8,7 @@ import torch
 from gguf import TENSOR_NAMES, TensorNameMap
 from torch import Tensor
 
-from wq.formats.gguf.header import GgufFile
+from wq.gguf_file.header import GgufFile
 
 SAMPLE_ROWS = 256
 ROWS_PER_CHUNK = 4096
