@@ -128,7 +128,7 @@ def test_tracing_finds_stages_and_residuals(source, model_type, changes, residua
     ("arithmetic", "tolerance"),
     [
         (Arithmetic(CPU, torch.float32, torch.float32), 1e-4),
-        (Arithmetic(CPU, torch.float32, torch.bfloat16, True), 0.05),
+        (Arithmetic(CPU, torch.float32, torch.bfloat16, torch.bfloat16), 0.05),
     ],
 )
 def test_block_by_block_is_the_models_own_forward(source, model_type, arithmetic, tolerance):

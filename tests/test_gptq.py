@@ -209,3 +209,9 @@ def test_remote_code_runs_only_when_asked(wq, source, quick, tmp_path, monkeypat
     assert not (tmp_path / "ran").exists()
     wq("gptq", folder, "-o", "out", "--format", CT, "--trust-remote-code", *quick).ok()
     assert type(AutoModelForCausalLM.from_pretrained("out", trust_remote_code=True)).__name__ == "Model"
+
+
+def test_a_cpu_without_bf16_on_one_thread(wq_process, source, quick):
+    arguments = ("gptq", source(dtype=torch.bfloat16), *quick, "--threads", 1, "--json")
+    check = wq_process(*arguments, ONEDNN_MAX_CPU_ISA="AVX2").ok().json["check"]
+    assert check["kl"] < 0.5 * check["plain_rounding_kl"]

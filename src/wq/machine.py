@@ -20,7 +20,7 @@ class Arithmetic:
     device: torch.device
     activations: torch.dtype  # of the residual stream and the norms
     products: torch.dtype  # of matrix products
-    chunked_attention: bool = False
+    scores: torch.dtype = torch.float32  # of attention, on a CPU
 
     def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.products != self.activations)
@@ -30,7 +30,7 @@ def fast_arithmetic(device: torch.device, checkpoint: torch.dtype) -> Arithmetic
     """For calibration. A model that was not made in bf16 keeps a float32 residual stream, where its outliers live."""
     products = torch.bfloat16 if _is_fast_at_bf16(device) else torch.float32
     activations = products if checkpoint == torch.bfloat16 else torch.float32
-    return Arithmetic(device, activations, products, device.type == "cpu" and products == torch.bfloat16)
+    return Arithmetic(device, activations, products, products)
 
 
 def faithful_arithmetic(device: torch.device, checkpoint: torch.dtype) -> Arithmetic:

@@ -21,7 +21,7 @@ def quantize_asymmetric(x: Tensor, bits: int = 8, group_size: int | None = None)
         raise ValueError(f"bits must be 1 to 8, not {bits}")
     if not x.numel() or not x.isfinite().all():
         raise ValueError("x must be finite and not empty")
-    if group_size not in (None, PER_ROW) and (group_size <= 0 or x.shape[-1] % group_size):  # type: ignore[operator]
+    if group_size not in (None, PER_ROW) and (group_size <= 0 or x.shape[-1] % group_size):
         raise ValueError(f"group size {group_size} does not divide {x.shape[-1]}")
     top, values = 2**bits - 1, x.detach().float()
     groups = (

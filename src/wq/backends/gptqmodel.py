@@ -60,7 +60,7 @@ def _request(plan: Plan, view: Path, output: Path) -> dict[str, Any]:
         raise Refused(f"backend_options cannot set {reserved}; use the recipe's own keys")
     (scheme,) = set(plan.schemes.values())
     ignored = (layer.name for layer in plan.model.skeleton.layers if layer.name not in plan.schemes)
-    config = {
+    config: dict[str, Any] = {
         "bits": scheme.bits,
         "group_size": scheme.group_size,
         "sym": scheme.sym,

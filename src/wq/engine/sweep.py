@@ -53,9 +53,9 @@ def _sweep(threads, *arrays):  # type: ignore[no-untyped-def]
 
 
 @numba.njit(fastmath=True, error_model="numpy")
-def _sweep_rows(
+def _sweep_rows(  # type: ignore[no-untyped-def]
     thread, threads, target, weight, shares, costs, scales, offsets, top, levels, losses, best, codes, errors
-):  # type: ignore[no-untyped-def]
+):
     rows, columns = target.shape
     # The lanes of a few rows lie end to end. Their count is no constant, or LLVM would unroll instead of vectorising.
     width = ROWS_AT_ONCE * scales.shape[1]

@@ -103,8 +103,7 @@ class Walk:
                             sums.add_pair(half, exact.x, drifted.x, exact.residual_gap(drifted))
                     if stage is stages[-1]:
                         source_pass.run_until(None)  # at once, since a paused pass holds its widest activations
-                if stage in stages[1::2]:  # often enough to bound the heap, and seldom enough to cost little time
-                    memory.trim()
+                memory.trim()
                 for student in students:
                     student.solve(stage, statistics.pop(0), folds[stage])
             for same in passes:

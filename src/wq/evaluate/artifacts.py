@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import combinations
+from itertools import combinations, product
 from typing import Any
 
 import torch
@@ -70,8 +70,7 @@ class Evaluation:
         cases = generations.make_cases(model, *settings) if request.generate else []
 
         self._open_subjects(records)
-        for text, ids in texts.items():
-            self._measure_quality(text, ids)
+        self._measure_quality(texts)
         if self._sound() and (questions or harness or cases):
             self._measure_behaviour(questions, harness, cases)
         if self._sound() and request.speed:
@@ -108,18 +107,21 @@ class Evaluation:
             bits = round(8 * entry.subject.bytes / model.skeleton.parameter_count, 3)
             entry.result |= {"format": entry.subject.format, "bytes": entry.subject.bytes, "bits_per_weight": bits}
 
-    def _measure_quality(self, text: str, ids: torch.Tensor) -> None:
+    def _measure_quality(self, texts: dict[str, torch.Tensor]) -> None:
+        """All texts in one go, so that each artifact is decoded as seldom as possible."""
         if not (entries := self._sound()):
             return
-        runners = [entry.subject.runner for entry in entries]
-        failed = lambda index, error: entries[index].fail(error)  # noqa: E731
-        for entry, quality in zip(
-            entries, compare(self.baseline.subject.runner, runners, ids, f"Scoring {text}", failed), strict=True
-        ):
-            if entry in self._sound():
-                entry.qualities[text] = quality
-                entry.result.setdefault("quality", {})[text] = quality.summary()
-        for first, second in combinations(self._sound(), 2):
+
+        def failed(index: int, error: Exception) -> None:
+            entries[index].fail(error)
+
+        runners, windows = [entry.subject.runner for entry in entries], torch.cat(list(texts.values()))
+        qualities = compare(self.baseline.subject.runner, runners, windows, "Scoring", failed)
+        for entry, quality in zip(entries, qualities, strict=True):
+            if "error" not in entry.result:
+                entry.qualities = dict(zip(texts, quality.split([len(ids) for ids in texts.values()]), strict=True))
+                entry.result["quality"] = {text: part.summary() for text, part in entry.qualities.items()}
+        for text, (first, second) in product(texts, combinations(self._sound(), 2)):
             if not differ(first.qualities[text], second.qualities[text]):
                 names = first.subject.name, second.subject.name
                 self.result["notes"].append(f"{names[0]} and {names[1]} do not differ beyond noise on {text}")

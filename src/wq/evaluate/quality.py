@@ -11,7 +11,7 @@ from wq import memory, progress
 from wq.source.runner import Runner
 
 TOKENS_PER_ROUND = 16384  # bounds the activations; the weights are read again for each round
-TOKENS_PER_HEAD_CALL = 128
+HEAD_CALLS, HEAD_CALL_TOKENS = 32, (64, 512)  # longer calls are faster, and a short text is not worth their memory
 LOGITS_PER_CHUNK = 2**20  # stays in a CPU's cache
 
 
@@ -23,6 +23,9 @@ class Quality:
     agrees: Tensor  # on the likeliest token
     loss: Tensor
     source_loss: Tensor
+
+    def split(self, windows: list[int]) -> list["Quality"]:
+        return list(map(Quality, *(values.split(windows) for values in vars(self).values())))
 
     def summary(self) -> dict[str, float]:
         kl = self.kl.double()
@@ -61,6 +64,7 @@ def compare(
     blocks = sum(len(runner.skeleton.blocks) for runner in (source, *others))
     head_steps = blocks / 2  # a rough share of the time
     figures = torch.full((len(others), 4, windows[:, 1:].numel()), math.nan)
+    call_tokens = min(max(windows.numel() // HEAD_CALLS, HEAD_CALL_TOKENS[0]), HEAD_CALL_TOKENS[1])
     sound, position, done = list(range(len(others))), 0, 0.0
     with progress.bar(description, len(rounds) * (blocks + head_steps)) as report:
 
@@ -70,7 +74,8 @@ def compare(
 
         def logits_of(runner: Runner, ids: Tensor) -> Iterator[Tensor]:
             hidden = last_hidden(runner, ids, step).flatten(0, 1)
-            return map(runner.head(), hidden.split(TOKENS_PER_HEAD_CALL))
+            memory.trim()
+            return map(runner.head(), hidden.split(call_tokens))
 
         for ids in rounds:
             streams = [logits_of(source, ids)]
@@ -82,13 +87,10 @@ def compare(
                         raise
                     on_failure(index, error)
                     sound.remove(index)
-            memory.trim()
-            targets = ids[:, 1:].flatten().to(source.arithmetic.device).split(TOKENS_PER_HEAD_CALL)
+            targets = ids[:, 1:].flatten().to(source.arithmetic.device).split(call_tokens)
             for target in targets:
-                reference, *logits = map(next, streams)
-                figures[sound, :, position : (position := position + len(target))] = _figures(
-                    reference, logits, target
-                ).cpu()
+                measured = _figures(target, *map(next, streams))
+                figures[sound, :, position : (position := position + len(target))] = measured.cpu()
                 step(head_steps / len(targets))
     return [Quality(*values.view(4, len(windows), -1)) for values in figures]
 
@@ -102,7 +104,7 @@ def last_hidden(runner: Runner, ids: Tensor, step: Callable[[], None] = lambda: 
     return torch.cat([batch.hidden[:, :-1] for batch in batches])
 
 
-def _figures(reference: Tensor, others: list[Tensor], target: Tensor) -> Tensor:
+def _figures(target: Tensor, reference: Tensor, *others: Tensor) -> Tensor:
     """From logits [tokens, vocabulary] to [models, 4, tokens]."""
     figures = reference.new_empty(len(others), 4, len(target), dtype=torch.float32)
     size = max(1, LOGITS_PER_CHUNK // reference.shape[1]) if reference.is_cpu else len(target)

@@ -32,7 +32,7 @@ class DecodedWeights:
         self.model, self.format, self.checkpoint = model, found, model.checkpoint
         self._stock: Any = None
         if found.replaces_modules:
-            self._build_stock_model()
+            self._stock, self._config = self._build_stock_model()
             self.shapes = {name: tuple(tensor.shape) for name, tensor in self._stock.state_dict().items()}
         else:
             self._config = AutoQuantizationConfig.from_dict(model.quantization)
@@ -70,12 +70,12 @@ class DecodedWeights:
         )
         return [*report["missing_keys"], *map(str, report["mismatched_keys"])]
 
-    def _build_stock_model(self) -> None:
+    def _build_stock_model(self) -> tuple[Any, Any]:
         quantizer, config, device_map = get_hf_quantizer(self._loading_config(), None, {"": "cpu"}, True, {})
         with torch.device("meta"):
-            self._stock = AutoModelForCausalLM.from_config(config, trust_remote_code=self.model.trust_remote_code)
-            quantizer.preprocess_model(self._stock, self.model.dtype, device_map=device_map, checkpoint_files=None)
-        self._config = quantizer.quantization_config
+            stock = AutoModelForCausalLM.from_config(config, trust_remote_code=self.model.trust_remote_code)
+            quantizer.preprocess_model(stock, self.model.dtype, device_map=device_map, checkpoint_files=None)
+        return stock, quantizer.quantization_config
 
     def _shapes_as_stored(self) -> dict[str, tuple[int, ...]]:
         """The dense model's, with the file's own parts for each layer that has some in place of a weight."""

@@ -1,6 +1,6 @@
 """An evaluation's result as tables of text, for the terminal and for the report."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rich.filesize import decimal
@@ -9,7 +9,7 @@ from rich.filesize import decimal
 class Table(NamedTuple):
     title: str
     header: tuple[str, ...]
-    rows: list[tuple[str, ...]]
+    rows: Sequence[tuple[str, ...]]
 
 
 def models(result: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
@@ -44,7 +44,7 @@ def _tables(result: dict[str, Any]) -> Iterator[Table]:
             for name, q in scored
         ]
         header = ("model", "KL", "99th percentile", "top-1 agreement", "perplexity")
-        yield Table(f"Quality on {text} ({scored[0][1]['tokens']:,} tokens)", header, list(rows))
+        yield Table(f"Quality on {text} ({scored[0][1]['tokens']:,} tokens)", header, rows)
 
     answered = [
         (
@@ -58,7 +58,7 @@ def _tables(result: dict[str, Any]) -> Iterator[Table]:
         for name, one in named
         for task, t in one.get("tasks", {}).items()
     ]
-    yield Table("Tasks", ("model", "task", "accuracy", "flipped", "right to wrong", "wrong to right"), list(answered))
+    yield Table("Tasks", ("model", "task", "accuracy", "flipped", "right to wrong", "wrong to right"), answered)
 
     costs = [(name, one["cost"]) for name, one in named if "cost" in one]
     loads = [
@@ -67,11 +67,11 @@ def _tables(result: dict[str, Any]) -> Iterator[Table]:
     ]
     yield Table("Loading and peak memory", ("model", "runtime", "kernel", "load", "loaded", "prefill", "decode"), loads)
     speeds = [(name, str(row["batch_size"]), *_speed(row)) for name, cost in costs for row in cost["speed"]]
-    yield Table("Speed: median (range)", ("model", "batch", "first token, ms", "tokens per second"), list(speeds))
+    yield Table("Speed: median (range)", ("model", "batch", "first token, ms", "tokens per second"), speeds)
     if endpoint := result.get("endpoint"):
         served = [(str(row["concurrency"]), *_speed(row)) for row in endpoint.get("speed", ())]
         yield Table(
-            f"{endpoint['url']}: median (range)", ("concurrency", "first token, ms", "tokens per second"), list(served)
+            f"{endpoint['url']}: median (range)", ("concurrency", "first token, ms", "tokens per second"), served
         )
 
 

@@ -34,7 +34,7 @@ def simulate(
     for name, hessian in _hessians(runner, windows.ids):
         weight = model.checkpoint.read(f"{name}.weight").to(device, torch.float32)
         size_of_output = (linear(weight, hessian) * weight).sum().clamp(min=1e-30)
-        for width, size, ratio in product(*map(dict.fromkeys, (bits, group_sizes, ratios))):
+        for width, size, ratio in dict.fromkeys(product(bits, group_sizes, ratios)):
             sim = WeightQuantizerSim(
                 width, weight.shape[1] if size == PER_ROW else size, "awq" if ratio else "gptq", ratio
             )

@@ -27,10 +27,9 @@ class CheckpointJob(Job):
         self._check_windows = check_windows(plan.model)
 
     def input_paths(self) -> list[Path]:
-        return [
-            *self.plan.model.paths(),
-            *filter(None, [self.plan.calibration and self.plan.calibration.path, self.plan.settings.loaded_file]),
-        ]
+        plan = self.plan
+        files = (plan.calibration.path if plan.calibration else None, plan.settings.loaded_file)
+        return [*plan.model.paths(), *filter(None, files)]
 
     def inputs(self, output: Path) -> Any:
         plan = self.plan

@@ -36,7 +36,7 @@ class ModelSource:
         self.windows: Windows | None = calibration_windows(model, wanted) if wanted else None
 
     def paths(self) -> list[Path]:
-        return [*self.model.paths(), *filter(None, [self.windows and self.windows.path])]
+        return [*self.model.paths(), *filter(None, [self.windows.path] if self.windows else [])]
 
     def fingerprint(self) -> Any:
         return [self.model.fingerprint(), self.windows and self.windows.fingerprint()]
@@ -54,7 +54,8 @@ class ModelSource:
     def measure_imatrix(self, llama: LlamaCpp, source: Path, output: Path) -> None:
         assert self.windows
         text = "".join(self.model.tokenizer.batch_decode(self.windows.ids))
-        measure_imatrix(llama, source, text, *self.windows.ids.shape, output)  # type: ignore[call-arg,arg-type]
+        count, length = self.windows.ids.shape
+        measure_imatrix(llama, source, text, count, length, output)
 
     def record(self, command: str, settings: dict[str, Any]) -> dict[str, Any]:
         return {
@@ -92,7 +93,7 @@ class ConvertedSource:
             self._text = _spread("\n\n".join(map(plain_text, self._corpus.documents)), self._count, self._length)
 
     def paths(self) -> list[Path]:
-        return [self.path, *filter(None, [self._corpus and self._corpus.path])]
+        return [self.path, *filter(None, [self._corpus.path] if self._corpus else [])]
 
     def fingerprint(self) -> Any:
         return [self._hash, self._corpus and [hash_json(self._text), self._count, self._length]]

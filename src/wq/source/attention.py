@@ -1,6 +1,7 @@
-"""Causal attention from bf16 matrix products, which on a CPU is about three times as fast as torch's fused kernel."""
+"""Causal attention from plain matrix products, which on a CPU is up to three times as fast as torch's fused kernel."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,20 +9,20 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-NAME = "wq_chunked"
+NAMES = {torch.bfloat16: "wq_bfloat16", torch.float32: "wq_float32"}  # by the type of the scores
 CHUNK = 64  # queries at a time: their scores stay in the cache, and most of the masked half is never computed
 
 
-def use_chunked_attention(block: nn.Module) -> None:
+def use_chunked_attention(block: nn.Module, scores: torch.dtype) -> None:
     for module in block.modules():
         config: Any = getattr(module, "config", None)
         if getattr(config, "_attn_implementation", None) == "sdpa":
             module.config = config = copy.copy(config)
-            config._attn_implementation_internal = NAME
+            config._attn_implementation_internal = NAMES[scores]
 
 
 def _attend(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+    dtype: torch.dtype, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     """query: [windows, heads, tokens, size]; key and value have fewer heads. Returns [windows, tokens, heads, size]."""
     plain = attention_mask is None and options.get("position_bias") is None and options.get("is_causal") is not False
@@ -30,11 +31,11 @@ def _attend(
 
     windows, _, tokens, size = query.shape
     groups = key.shape[1]
-    query = (query * (options.get("scaling") or size**-0.5)).bfloat16().unflatten(1, (groups, -1))
-    # What all keys share cancels in the softmax, and in some models it is too large for scores in bf16.
-    key = (key - key.mean(2, keepdim=True)).bfloat16().flatten(0, 1).contiguous()
-    value = value.bfloat16().flatten(0, 1).contiguous()
+    query = (query.to(dtype) * (options.get("scaling") or size**-0.5)).unflatten(1, (groups, -1))
     output = value.new_empty(windows, tokens, groups, query.shape[2], value.shape[-1])
+    if dtype == torch.bfloat16:
+        key = key - key.mean(2, keepdim=True)  # it cancels in the softmax, and in some models would swamp the scores
+    key, value = (tensor.to(dtype).flatten(0, 1).contiguous() for tensor in (key, value))
     future = query.new_full((CHUNK, CHUNK), -torch.inf).triu(1)
     for start in range(0, tokens, CHUNK):
         end = min(start + CHUNK, tokens)
@@ -46,4 +47,5 @@ def _attend(
     return output.flatten(2, 3), None
 
 
-AttentionInterface.register(NAME, _attend)
+for _dtype, _name in NAMES.items():
+    AttentionInterface.register(_name, partial(_attend, _dtype))

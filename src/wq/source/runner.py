@@ -45,8 +45,8 @@ class Runner:
         block = self._copy(self.skeleton.blocks[index])
         prefix = self.skeleton.prefix(index)
         self._fill(block, {name: self.weights.read(prefix + name) for name in block.state_dict()})
-        if self.arithmetic.chunked_attention:
-            use_chunked_attention(block)
+        if self.arithmetic.device.type == "cpu":
+            use_chunked_attention(block, self.arithmetic.scores)
         return block
 
     def whole(self) -> Any:

@@ -13,12 +13,17 @@ from transformers.pytorch_utils import Conv1D
 from wq.errors import Refused
 from wq.machine import linear
 
+HEAD_ROWS = 8192  # at a time on a CPU, because oneDNN copies all of a weight into its own layout
+
 
 class Projection(nn.Linear):
     """Stands in for Linear and for GPT-2's transposed Conv1D: the weight is always [outputs, inputs]."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x.to(self.weight.dtype), self.weight, self.bias)
+        x = x.to(self.weight.dtype)
+        if x.is_cpu and self.bias is None and self.out_features > 4 * HEAD_ROWS:
+            return torch.cat([linear(x, rows) for rows in self.weight.split(HEAD_ROWS)], -1)
+        return linear(x, self.weight, self.bias)
 
 
 @dataclass(frozen=True)
