@@ -22,7 +22,13 @@ def use_chunked_attention(block: nn.Module, scores: torch.dtype) -> None:
 
 
 def _attend(
-    dtype: torch.dtype, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+    dtype: torch.dtype,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     """query: [windows, heads, tokens, size]; key and value have fewer heads. Returns [windows, tokens, heads, size]."""
     plain = attention_mask is None and options.get("position_bias") is None and options.get("is_causal") is not False

@@ -13,7 +13,8 @@ from transformers.pytorch_utils import Conv1D
 from wq.errors import Refused
 from wq.machine import linear
 
-HEAD_ROWS = 8192  # at a time on a CPU, because oneDNN copies all of a weight into its own layout
+# oneDNN copies a whole weight into its own layout. With few tokens that is most of the memory, so a head goes in parts.
+HEAD_ROWS, FEW_TOKENS = 8192, 128
 
 
 class Projection(nn.Linear):
@@ -21,7 +22,7 @@ class Projection(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.to(self.weight.dtype)
-        if x.is_cpu and self.bias is None and self.out_features > 4 * HEAD_ROWS:
+        if x.is_cpu and self.bias is None and self.out_features > 4 * HEAD_ROWS and x[..., 0].numel() <= FEW_TOKENS:
             return torch.cat([linear(x, rows) for rows in self.weight.split(HEAD_ROWS)], -1)
         return linear(x, self.weight, self.bias)
 
