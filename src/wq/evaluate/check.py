@@ -76,6 +76,7 @@ def check_checkpoint(
 def measure(source: Model, artifact: Weights, plain: Weights, windows: Tensor, device: torch.device) -> dict[str, Any]:
     arithmetic = faithful_arithmetic(device, source.dtype)
     reference, *others = (Runner(source.skeleton, one, arithmetic) for one in (source.checkpoint, artifact, plain))
+    others[-1].same_head_as = reference
     measured, yardstick = (quality.summary() for quality in compare(reference, others, windows, "Checking"))
     if math.isnan(measured["source_ppl"]):
         raise Refused(f"{source.name} itself gives NaN on ordinary text; the source model is broken")

@@ -65,6 +65,7 @@ def compare(
     head_steps = blocks / 2  # a rough share of the time
     figures = torch.full((len(others), 4, windows[:, 1:].numel()), math.nan)
     call_tokens = min(max(windows.numel() // HEAD_CALLS, HEAD_CALL_TOKENS[0]), HEAD_CALL_TOKENS[1])
+    heads: dict[Runner, Callable[[Tensor], Tensor]] = {}
     sound, position, done = list(range(len(others))), 0, 0.0
     with progress.bar(description, len(rounds) * (blocks + head_steps)) as report:
 
@@ -75,7 +76,9 @@ def compare(
         def logits_of(runner: Runner, ids: Tensor) -> Iterator[Tensor]:
             hidden = last_hidden(runner, ids, step).flatten(0, 1)
             memory.trim()
-            return map(runner.head(), hidden.split(call_tokens))
+            if runner.same_head_as not in heads:
+                heads[runner.same_head_as] = runner.same_head_as.head()
+            return map(heads[runner.same_head_as], hidden.split(call_tokens))
 
         for ids in rounds:
             streams = [logits_of(source, ids)]

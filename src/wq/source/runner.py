@@ -39,6 +39,7 @@ class Runner:
         self.skeleton = skeleton
         self.weights = weights
         self.arithmetic = arithmetic
+        self.same_head_as: Runner = self  # to spare memory, where only the blocks differ
         self._wrap_output: Callable[[Tensor], Any] | None = None
 
     def block(self, index: int) -> nn.Module:

@@ -4,7 +4,6 @@ import pickle
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
-from weakref import WeakValueDictionary
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -20,7 +19,6 @@ class TensorFiles:
         self.size = 0
         self._paths: dict[str, Path] = {}
         self._unmappable: dict[Path, dict[str, Tensor]] = {}
-        self._in_use: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
         for path in paths:
             try:
                 shapes = self._read_shapes(path)
@@ -33,12 +31,6 @@ class TensorFiles:
             self.size += path.stat().st_size
 
     def read(self, key: str) -> Tensor:
-        """The tensor may be shared with other readers, so it must not be changed."""
-        if (tensor := self._in_use.get(key)) is None:
-            tensor = self._in_use[key] = self._read(key)
-        return tensor
-
-    def _read(self, key: str) -> Tensor:
         # Each read has a mapping of its own, so that its pages leave the process together with the tensor.
         path = self._paths[key]
         if path.suffix != ".safetensors":
