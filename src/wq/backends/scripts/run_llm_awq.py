@@ -33,17 +33,22 @@ def main(request: dict[str, Any]) -> None:
     if not on_gpu:
         keep_on_cpu()
 
-    from awq.quantize.pre_quant import apply_awq, run_awq
+    from awq.quantize import pre_quant
     from awq.quantize.quantizer import real_quantize_model_weight
+
+    # It tests for this class even when its import has failed for want of the CUDA kernels.
+    vars(pre_quant).setdefault("LlavaLlamaForCausalLM", type("Absent", (), {}))
 
     def load(dtype: torch.dtype) -> Any:
         return AutoModelForCausalLM.from_pretrained(request["model"], torch_dtype=dtype, use_cache=False).eval()
 
     settings = {"zero_point": True, "q_group_size": request["group_size"]}
-    search = run_awq(load(torch.float16 if on_gpu else getattr(torch, request["cpu_dtype"])), None, 4, settings)
+    search = pre_quant.run_awq(
+        load(torch.float16 if on_gpu else getattr(torch, request["cpu_dtype"])), None, 4, settings
+    )
     # Its packer finds the codes again by dividing, and in bf16 that can give 16, which spills into the next code.
     model = load(torch.float16)
-    apply_awq(model, search)
+    pre_quant.apply_awq(model, search)
     real_quantize_model_weight(model, 4, settings)
     torch.save(model.cpu().state_dict(), request["output"])
 
