@@ -6,11 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import matplotlib
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
-matplotlib.rcParams["text.parse_math"] = False  # a name may hold dollar signs
 SMALLEST_ERROR = 1e-9
 
 
@@ -19,13 +17,12 @@ def scatter(points: Mapping[int, tuple[float, float]], x_label: str) -> str:
     figure = Figure(figsize=(5.2, 3.6), layout="constrained")
     axes = figure.subplots()
     for number, point in points.items():
-        axes.scatter(*point, s=260, color=f"C{(number - 1) % 10}", zorder=2, alpha=0.85)
+        axes.scatter(*point, s=260, color=f"C{(number - 1) % 10}", zorder=2, clip_on=False, alpha=0.85)
         axes.annotate(str(number), point, ha="center", va="center", color="white", weight="bold")
     axes.set(xlabel=x_label, ylabel="KL to the baseline (lower is better)")
-    if all(kl > 0 for _, kl in points.values()):
-        axes.set_yscale("log")
     axes.margins(0.15)
-    axes.grid(alpha=0.3, which="both")
+    axes.set_ylim(bottom=0)
+    axes.grid(alpha=0.3)
     image = io.BytesIO()
     figure.savefig(image, format="svg", metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
