@@ -20,7 +20,6 @@ from wq.source.runner import Batch, Runner
 PAIRED_SHARE = 1 / 4
 FEWEST_PAIRED = 16
 PROBE_TOKENS = 8
-OPENING_TOKENS, OPENING_EVERY = 2, 64
 
 
 class Walk:
@@ -35,9 +34,6 @@ class Walk:
         )
         single = torch.ones(count, dtype=torch.bool).index_fill(0, paired, False)
         halves = [(half, ids) for half in (0, 1) for ids in runner.split(windows[paired[half::2]])]
-        if (windows[:, 0] != windows[0, 0]).any():
-            openings = _openings(windows)
-            halves += [(half, ids) for half in (0, 1) for ids in runner.split(openings[half::2])]
         for_each_model = [ids for _ in range(1 + len(students)) for _, ids in halves]
         batches = iter(runner.embed([windows[:1, :PROBE_TOKENS], *for_each_model, *runner.split(windows[single])]))
         self._halves = [half for half, _ in halves]
@@ -112,11 +108,6 @@ class Walk:
 
     def _advance(self, block: nn.Module, index: int, batch: Batch) -> None:
         batch.hidden = self.runner.run(block, index, batch)
-
-
-def _openings(windows: Tensor) -> Tensor:
-    """Many very short windows. Without BOS, any token can come first, and every later one leans on its state."""
-    return windows.flatten().unfold(0, OPENING_TOKENS, OPENING_EVERY)
 
 
 def _stacked(block: nn.Module, stage: Stage) -> Tensor:
