@@ -102,8 +102,8 @@ def meant(monkeypatch):
 
     weights, quantize_block = {}, Walk.quantize_block
 
-    def spy(walk, index):
-        results = quantize_block(walk, index)
+    def spy(*arguments):
+        results = quantize_block(*arguments)
         weights.update({f"{name}.weight": weight.decode() for name, weight in results[0].layers.items()})
         weights.update(results[0].folded)
         return results

@@ -5,10 +5,17 @@ from pathlib import Path
 
 import tiny
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
 
+from wq.source.architectures import IN_EXPERT
+from wq.source.skeleton import auto_class
+
 IDS = torch.randint(tiny.VOCABULARY, (2, 48), generator=torch.Generator().manual_seed(0))
+
+
+def from_pretrained(folder, **options):
+    return auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, **options)
 
 
 def load(folder):
@@ -16,12 +23,17 @@ def load(folder):
         from gptqmodel import GPTQModel
 
         return GPTQModel.load(str(folder), device="cpu").model
-    return AutoModelForCausalLM.from_pretrained(folder, device_map="cpu")
+    return from_pretrained(folder, device_map="cpu")
 
 
 def with_weights(source, weights):
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    model = from_pretrained(source, dtype=torch.float32)
     for name, weight in weights.items():
+        if expert := IN_EXPERT.match(name.removesuffix(".weight")):
+            fused, number = model.get_submodule(expert[1]), int(expert[2])
+            parts = (*fused.gate_up_proj.data[number].chunk(2), fused.down_proj.data[number])
+            parts[("gate_proj", "up_proj", "down_proj", "w1", "w3", "w2").index(expert[3]) % 3].copy_(weight)
+            continue
         owner = model.get_submodule(name.rpartition(".")[0])
         model.get_parameter(name).data = (
             weight.float().T if isinstance(owner, Conv1D) and weight.ndim == 2 else weight.float()
@@ -39,6 +51,6 @@ def assert_stock_logits_match(folder, source, meant):
 
 @torch.no_grad()
 def kl_to_source(folder, source, ids):
-    models = AutoModelForCausalLM.from_pretrained(source), load(folder)
+    models = from_pretrained(source), load(folder)
     p, q = (model(ids).logits[:, :-1].float().log_softmax(-1) for model in models)
     return (p.exp() * (p - q)).sum(-1).mean().item()

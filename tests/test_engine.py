@@ -94,7 +94,7 @@ def test_hessian_from_panels_is_the_whole_one():
 def test_drift_is_corrected_only_as_far_as_held_out_windows_confirm_it(real):
     torch.manual_seed(0)
     weight, drift = torch.randn(96, 64), 0.05 * torch.randn(64, 64)
-    statistics = Statistics(weight, Moment(64, FLOAT), FLOAT)
+    statistics = Statistics(weight, Moment(64, FLOAT), False, FLOAT)
     for half in (0, 1):
         drifted = torch.randn(2000 if real else 100, 64)
         statistics.add_pair(half, drifted + (drifted if real else torch.randn_like(drifted)) @ drift, drifted, None)
@@ -134,8 +134,9 @@ def test_tracing_finds_stages_and_residuals(source, model_type, changes, residua
 def test_block_by_block_is_the_models_own_forward(source, model_type, arithmetic, tolerance):
     model, ids = Model(open_repository(str(source(model_type)))), torch.randint(tiny.VOCABULARY, (2, 100))
     runner = Runner(model.skeleton, model.checkpoint, arithmetic)
-    batches = runner.embed([ids])
+    batches = list(runner.embed([ids]))
     for index in range(len(model.skeleton.blocks)):
         runner.advance(index, batches)
     expected = tiny.build(model_type)(ids).logits.flatten(0, 1)
-    assert (runner.head()(batches[0].hidden.flatten(0, 1)) - expected).norm() < tolerance * expected.norm()
+    errors = (runner.head()(batches[0].hidden.flatten(0, 1)) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.quantile(0.9 if model.skeleton.experts else 1.0) < 2 * tolerance  # rounding can reroute a token

@@ -1,11 +1,16 @@
 """Folding without rounding leaves a model's logits unchanged."""
 
+import tempfile
+from pathlib import Path
+
 import pytest
 import tiny
 import torch
 from stock import IDS, with_weights
 
+from wq.engine.efforts import EFFORTS
 from wq.engine.grids import IntegerGrid
+from wq.engine.sensitivity import Sensitivity
 from wq.engine.walk import Walk
 from wq.machine import Arithmetic
 from wq.scheme import Quantized, Scheme
@@ -23,7 +28,7 @@ def no_rounding(monkeypatch):
             torch.ones_like(weight), weight.clone(), torch.zeros_like(weight), torch.empty(*weight.shape, 0)
         )
 
-    monkeypatch.setattr("wq.engine.student.solve", exact)
+    monkeypatch.setattr("wq.engine.student.solve_coupled", exact)
     monkeypatch.setattr("wq.engine.folding.storable", lambda scales: scales)
 
 
@@ -31,11 +36,12 @@ def fold(folder, ignored=()):
     model = Model(open_repository(str(folder)))
     runner = Runner(model.skeleton, model.checkpoint, Arithmetic(torch.device("cpu"), torch.float32, torch.float32))
     layers = [layer.name for layer in model.skeleton.layers if not layer.name.endswith(ignored)]
-    walk = Walk(runner, IDS, [dict.fromkeys(layers, IntegerGrid(Scheme(4, 32, False)))], fold=model.architecture.folds)
-    weights = {}
-    for index in range(len(model.skeleton.blocks)):
-        (result,) = walk.quantize_block(index)
-        weights |= result.folded | {f"{name}.weight": weight.decode() for name, weight in result.layers.items()}
+    grids, weights = dict.fromkeys(layers, IntegerGrid(Scheme(4, 32, False))), {}
+    with tempfile.TemporaryDirectory() as work:
+        walk = Walk(runner, IDS, [grids], Path(work), EFFORTS["fast"], fold=model.architecture.folds)
+        for index in range(len(model.skeleton.blocks)):
+            (result,) = walk.quantize_block(index, Sensitivity({}))
+            weights |= result.folded | {f"{name}.weight": weight.decode() for name, weight in result.layers.items()}
     changed = {
         name for name, tensor in weights.items() if not torch.allclose(tensor, model.checkpoint.read(name), 0.01, 1e-4)
     }
@@ -48,7 +54,7 @@ def assert_same_logits(folder, weights):
     )
 
 
-@pytest.mark.parametrize("model_type", tiny.CONFIGS)
+@pytest.mark.parametrize("model_type", [*tiny.CONFIGS, "gemma3", "qwen3_5"])
 def test_every_architecture(source, no_rounding, model_type):
     weights, changed = fold(source(model_type))
     assert any("norm" in name or "ln_" in name for name in changed)

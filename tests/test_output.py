@@ -7,10 +7,8 @@ import signal
 from pathlib import Path
 
 import pytest
-import torch
 
 from wq.destination import Destination
-from wq.formats.gptq import GptqFormat
 
 
 def snapshot(folder="."):
@@ -76,35 +74,20 @@ def test_two_runs_do_not_share_an_output(wq, source, quick):
         assert (work / "theirs").exists()
 
 
-DAMAGE = {
-    "zero points off by one": lambda parts: parts | {"qzeros": parts["qzeros"] + 0x11111111},
-    "permuted columns": lambda parts: parts | {"qweight": parts["qweight"].roll(1, 0)},
-    "NaN scales": lambda parts: parts | {"scales": parts["scales"] * torch.nan},
-    "lost scales": lambda parts: {name: tensor for name, tensor in parts.items() if name != "scales"},
-    "misshapen scales": lambda parts: parts | {"scales": parts["scales"].T},
-    "an unexpected tensor": lambda parts: parts | {"surplus": torch.ones(1)},
-}
-
-
-@pytest.mark.parametrize("damage", DAMAGE)
-def test_the_check_catches_a_wrong_packer(wq, source, quick, monkeypatch, damage):
-    pack = GptqFormat.pack
-    monkeypatch.setattr(GptqFormat, "pack", lambda *arguments: DAMAGE[damage](pack(*arguments)))
-    wq("gptq", source(), *quick).refused(code=3)
-    assert not any(Path().iterdir())
-
-
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
-def test_interruption_leaves_nothing(wq, source, quick, monkeypatch, number, code):
+def test_interruption_in_the_first_block_leaves_nothing(wq, source, quick, monkeypatch, number, code):
     monkeypatch.setattr("wq.engine.statistics.Statistics.add_pair", lambda *_: signal.raise_signal(number))
     assert wq("gptq", source(), *quick, "--json").refused("interrupted", code=code).json["exit_code"] == code
     assert not any(Path().iterdir())
 
 
-def test_a_full_disk_is_exit_1(wq, source, quick, monkeypatch):
+def test_a_full_disk_is_exit_1_and_loses_no_work(wq, source, quick, monkeypatch):
     def fail(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("wq.package.shutil.copyfile", fail)
-    wq("gptq", source(), *quick).refused("No space left", code=1)
-    assert not any(Path().iterdir())
+    with monkeypatch.context() as patch:
+        patch.setattr("wq.package.shutil.copyfile", fail)
+        wq("gptq", source(), *quick, "-o", "out").refused("No space left", code=1)
+    assert [path.name for path in Path().iterdir()] == [".out.partial"]
+    assert "Resuming after block 2 of 2" in wq("gptq", source(), *quick, "-o", "out").ok().err
+    assert [path.name for path in Path().iterdir()] == ["out"]

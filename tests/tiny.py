@@ -1,5 +1,6 @@
 """Tiny random models, with norms and biases that matter."""
 
+import copy
 import io
 import json
 from functools import cache
@@ -10,6 +11,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from wq.calibration.documents import BUILTIN
+from wq.source.skeleton import auto_class
 
 PROSE = (BUILTIN / "calibration" / "prose.txt").read_text(encoding="utf-8")
 VOCABULARY = 512
@@ -34,6 +36,56 @@ CONFIGS = {
     },
     "phi3": {**GATED, "pad_token_id": 2},
     "gpt_neox": {**DECODER, "intermediate_size": 256},
+    "qwen3_5_text": {
+        **GATED,
+        "head_dim": 64,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
+    "mixtral": {**GATED, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": {**GATED, "moe_intermediate_size": 128, "num_experts": 4, "num_experts_per_tok": 2},
+}
+VISION = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 3,
+    "image_size": 28,
+}
+OTHER_CONFIGS = {
+    "olmo2": {**GATED, "pad_token_id": 2},  # in no table of wq's
+    "qwen3_5_moe_text": {
+        **CONFIGS["qwen3_5_text"],
+        "moe_intermediate_size": 128,
+        "shared_expert_intermediate_size": 128,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+    },
+    "gpt_oss": {**GATED, "head_dim": 32, "num_local_experts": 4, "num_experts_per_tok": 2},
+}
+SEEING = {
+    "gemma3": {
+        "text_config": SHARED | CONFIGS["gemma3_text"],
+        "vision_config": VISION | {"patch_size": 14},
+        "mm_tokens_per_image": 4,
+    },
+    "llava": {
+        "text_config": SHARED | GATED | {"model_type": "llama"},
+        "vision_config": VISION | {"patch_size": 14, "model_type": "clip_vision_model"},
+    },
+    "qwen3_5": {
+        "text_config": SHARED | CONFIGS["qwen3_5_text"],
+        "vision_config": {
+            "hidden_size": 32,
+            "intermediate_size": 64,
+            "num_heads": 2,
+            "depth": 3,
+            "out_hidden_size": 128,
+        },
+    },
 }
 
 
@@ -56,8 +108,9 @@ def tokenizer():
 
 def build(model_type="llama", dtype=torch.float32, seed=0, **changes):
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(model_type, **{**SHARED, **CONFIGS[model_type], **changes})
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    settings = SEEING.get(model_type) or SHARED | (CONFIGS | OTHER_CONFIGS)[model_type]
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings | changes))
+    model = auto_class(config).from_config(config).eval()
     with torch.no_grad():
         for name, tensor in model.named_parameters():
             if tensor.ndim > 1:

@@ -33,6 +33,10 @@ class Combination:
     needs_cuda: bool = False
     model_types: Sequence[str] | None = None
 
+    @property
+    def tunes(self) -> bool:
+        return self.backend == "native" and self.calibrated
+
     def __str__(self) -> str:
         choice = f"--scheme {self.scheme}" if self.scheme else f"--backend {self.backend}"
         return f"wq {self.command} {choice}"
@@ -63,6 +67,7 @@ def choose(command: str, settings: Packed, device: torch.device) -> Combination:
         packed = not settings.scheme and (settings.bits is not None or settings.format not in (None, "torchao"))
         backend = settings.backend or ("native" if packed else "torchao")
         scheme = settings.scheme or ("int8" if backend == "torchao" else None)
+    _require_consistent(settings)
     own = [entry for entry in COMBINATIONS if entry.command == command]
     chosen = next((entry for entry in own if (entry.backend, entry.scheme) == (backend, scheme)), None)
     if chosen is None:
@@ -77,15 +82,23 @@ def choose(command: str, settings: Packed, device: torch.device) -> Combination:
     return chosen
 
 
-def choose_format(combination: Combination, given: str | None, model: Model) -> str:
+def possible_formats(combination: Combination, settings: Packed, model: Model) -> list[str]:
+    """The best first."""
     model_type = model.config.model_type
     if combination.model_types and model_type not in combination.model_types:
         raise Refused(
             f"`{combination}` takes {', '.join(combination.model_types)}, not {model_type}; use the native backend"
         )
     loadable = [name for name in combination.formats if model.architecture.loader(name)]
-    # `ptq` promises no particular format, only one that loads.
-    wanted = given or (loadable if loadable and combination.command == "ptq" else combination.formats)[0]
+    given = settings.format or (CT if settings.target_size else None)
+    # `ptq` promises no particular format, only one that loads, and so do these.
+    if (
+        loadable
+        and not given
+        and (settings.runtime or settings.tp or model.skeleton.experts or combination.command == "ptq")
+    ):
+        return loadable if settings.runtime or settings.tp else loadable[:1]
+    wanted = given or combination.formats[0]
     if wanted not in loadable:
         native = next(
             entry for entry in COMBINATIONS if (entry.command, entry.backend) == (combination.command, "native")
@@ -93,7 +106,16 @@ def choose_format(combination: Combination, given: str | None, model: Model) -> 
         working = loadable or [name for name in native.formats if model.architecture.loader(name)]
         advice = f"--format {working[0]}" if loadable else f"`{native} --bits 4 --format {working[0]}`"
         raise Refused(f"no stock loader takes {model_type} as {wanted}; use {advice}")
-    return wanted
+    return [wanted]
+
+
+def _require_consistent(settings: Packed) -> None:
+    if settings.signed_scales and settings.sym is False:
+        raise Refused("--signed-scales is for symmetric grids; an asymmetric one gains nothing from it")
+    if settings.target_size and settings.bits is not None:
+        raise Refused("--target-size chooses each layer's width, so it does not go with --bits")
+    if settings.target_size and settings.format not in (None, CT):
+        raise Refused(f"--target-size mixes widths, which {settings.format} cannot hold; use --format {CT}")
 
 
 def _objection(entry: Combination, settings: Packed, device: torch.device) -> str | None:
@@ -108,6 +130,9 @@ def _objection(entry: Combination, settings: Packed, device: torch.device) -> st
     objections = {
         f"cannot do --{'sym' if settings.sym else 'asym'}": settings.sym not in (None, *entry.sym),
         f"cannot do --{'fold' if settings.fold else 'no-fold'}": settings.fold not in (None, *entry.fold),
+        f"cannot do --effort {settings.effort}": settings.effort != "fast" and not entry.tunes,
+        "cannot do --target-size": settings.target_size and not entry.tunes,
+        "cannot do --signed-scales": settings.signed_scales and entry.backend != "native",
         "cannot ignore layers": settings.ignore and not entry.ignores,
         "cannot mix schemes with overrides": settings.overrides and not entry.mixes,
         "cannot take backend_options": settings.backend_options and entry.backend != "gptqmodel",

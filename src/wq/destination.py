@@ -1,13 +1,12 @@
 """Where an artifact goes. All work happens beside it, so that an output that exists is whole."""
 
-import fcntl
 import os
-import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from wq.errors import Failed, Refused
+from wq.errors import Refused
+from wq.scratch import scratch_folder
 
 
 class Destination:
@@ -33,26 +32,9 @@ class Destination:
     def refusal(self, reason: str) -> Refused:
         return Refused(f"{self.shown} exists and {reason}; choose another with -o, or replace it with --force")
 
-    @contextmanager
-    def staging(self) -> Iterator[Path]:
-        """A locked, empty folder on the output's file system, which is gone afterwards."""
-        work = self.path.with_name(f".{self.path.name}.partial")
-        created = [folder for folder in self.path.parents if not folder.exists()]
-        work.mkdir(parents=True, exist_ok=True)
-        handle = os.open(work, os.O_RDONLY | os.O_NOFOLLOW)
-        try:
-            self._lock(handle, work)
-            try:
-                for left_by_a_killed_run in work.iterdir():
-                    _remove(left_by_a_killed_run)
-                yield work
-            finally:
-                shutil.rmtree(work, ignore_errors=True)
-                with suppress(OSError):
-                    for folder in created:
-                        folder.rmdir()
-        finally:
-            os.close(handle)
+    def staging(self) -> AbstractContextManager[Path]:
+        """A folder on the output's file system."""
+        return scratch_folder(self.path.with_name(f".{self.path.name}.partial"), self.shown)
 
     def commit(self, finished: Path, beside: Iterable[Path] = ()) -> None:
         """Moves a verified file or folder from the staging folder into place, after the files that go beside it."""
@@ -73,21 +55,8 @@ class Destination:
                 replaced.rename(self.path)
             raise
 
-    def _lock(self, handle: int, work: Path) -> None:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # The run that held the lock may have removed the folder between our opening and locking it.
-            if not os.path.samestat(os.fstat(handle), work.stat()):
-                raise FileNotFoundError
-        except (BlockingIOError, FileNotFoundError) as error:
-            raise Failed(f"another run is writing {self.shown}; try again when it ends") from error
-
 
 def _is_model_folder(folder: Path) -> bool:
     """A config.json alone could be any project's."""
     has_weights = any(any(folder.glob(pattern)) for pattern in ("*.safetensors", "pytorch_model*.bin"))
     return (folder / "wq.json").is_file() or (has_weights and (folder / "config.json").is_file())
-
-
-def _remove(path: Path) -> None:
-    shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()

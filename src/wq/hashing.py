@@ -5,6 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 
 def hash_file(path: Path) -> str:
     with path.open("rb") as file:
@@ -13,3 +15,9 @@ def hash_file(path: Path) -> str:
 
 def hash_json(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def checksum_file(path: Path) -> str:
+    """Against accidents only, and ten times as fast."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]

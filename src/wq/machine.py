@@ -11,6 +11,7 @@ from torch import Tensor
 
 from wq import memory
 from wq.errors import Refused
+from wq.ranks import local_gpu
 
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
@@ -41,7 +42,8 @@ def faithful_arithmetic(device: torch.device, checkpoint: torch.dtype) -> Arithm
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x Wᵀ + b. For float32 torch would pick MKL, which runs at half of oneDNN's speed on AMD processors."""
-    if x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available() and not torch.is_grad_enabled():
+    is_plain = x.is_cpu and x.dtype == torch.float32 and x.numel() and not torch.is_grad_enabled()
+    if is_plain and torch.backends.mkldnn.is_available():
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight.contiguous(), bias, "none", [], "")
     return torch.nn.functional.linear(x, weight, bias)
 
@@ -51,9 +53,11 @@ def prepare_device(name: str | None, threads: int | None) -> torch.device:
     torch.set_grad_enabled(False)
     torch.set_num_threads(threads or min(torch.get_num_threads(), _cpu_limit()))
     if name in (None, "auto"):
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        device = torch.device(name)
+        device = torch.device(f"cuda:{local_gpu()}" if name == "cuda" else name)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # Triton and NCCL use the current one
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise Refused(f"device '{name}' is not available here; use cpu, cuda, cuda:N or mps") from error

@@ -1,11 +1,36 @@
-"""Keeps glibc's allocator from costing time and memory. Elsewhere these do nothing."""
+"""How much memory there is, and keeping glibc's allocator from wasting it."""
 
 import ctypes
 import gc
+from pathlib import Path
+
+import psutil
+import torch
 
 _LIBC = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_LIBC, "gnu_get_libc_version")
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's parameters
+CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+def limit(device: torch.device) -> int:
+    """The most that this process could have: the machine's, or its container's."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[1]
+    limits = [psutil.virtual_memory().total + psutil.swap_memory().total]
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        for group in (Path(path), *Path(path).parents):
+            folder = CGROUPS / controllers / group.relative_to("/")
+            files = (folder / name for name in ("memory.max", "memory.limit_in_bytes"))
+            limits += [int(text) for file in files if file.exists() and (text := file.read_text().strip()) != "max"]
+    return min(limits)
+
+
+def available(device: torch.device) -> int:
+    if device.type == "cuda":
+        return limit(device) - torch.cuda.memory_allocated(device)
+    return max(0, min(psutil.virtual_memory().available, limit(device) - psutil.Process().memory_info().rss))
 
 
 def reuse_freed_memory() -> None:

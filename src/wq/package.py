@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,7 @@ def package(plan: Plan, pieces: Iterable[Piece], folder: Path) -> dict[str, Any]
         "bits_per_weight": round(8 * size / model.skeleton.parameter_count, 3),
         "bits_per_quantized_weight": round(8 * sum(sizes[f"{one.name}.weight"] for one in layers) / quantized_count, 3),
         "quantized_layers": len(layers),
+        "layers_by_bits": dict(Counter(str(bits) for bits in sorted(one.bits for one in plan.schemes.values()))),
         "quantized_share": round(quantized_count / model.skeleton.parameter_count, 4),
         "dropped_tensors": [*checkpoint.stale, *(checkpoint.keys[name] for name in twins)],
     }
@@ -63,11 +65,15 @@ def copy_side_files(model: Model, folder: Path) -> None:
 
 def _write_config(plan: Plan, changes: dict[str, Any], folder: Path) -> None:
     skeleton, checkpoint = plan.model.skeleton, plan.model.checkpoint
-    untouched = [name for name in skeleton.linear_names() if name not in plan.schemes]
-    # Loaders differ in whether they look a layer up by its name in the model or in the file.
-    weights = (f"{name}.weight" for name in untouched)
-    untouched += [checkpoint.saved_key(name).removesuffix(".weight") for name in weights if name in checkpoint.keys]
-    ignored = [layer.name for layer in skeleton.layers if layer.name not in plan.schemes]
+
+    def spellings(name: str) -> list[str]:
+        """Loaders look a layer up by its name in the model, in the file, or in the language model alone."""
+        saved = checkpoint.saved_key(f"{name}.weight") if f"{name}.weight" in checkpoint.keys else name
+        return list(dict.fromkeys([name, saved.removesuffix(".weight"), name.replace(".language_model.", ".")]))
+
+    untouched = [one for name in skeleton.linear_names() if name not in plan.schemes for one in spellings(name)]
+    ignored = [*skeleton.spared, *(layer.name for layer in skeleton.layers if layer.name not in plan.schemes)]
+    schemes = {one: scheme for name, scheme in plan.schemes.items() for one in spellings(name)}
     config = plan.model.portable_config
-    config["quantization_config"] = plan.format.config(plan.schemes, list(dict.fromkeys(untouched)), ignored) | changes
+    config["quantization_config"] = plan.format.config(schemes, list(dict.fromkeys(untouched)), ignored) | changes
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")

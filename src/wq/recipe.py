@@ -1,12 +1,23 @@
 """Recipes: what to quantize and how, from a YAML file and from flags."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 import yaml
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    JsonValue,
+    TypeAdapter,
+    ValidationError,
+)
 
 from wq.errors import Refused, first_line, suggest
 
@@ -17,6 +28,18 @@ MAX_RECIPE_BYTES = 256 * 1024
 _lower_case = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 GgufName = Annotated[str, AfterValidator(str.upper)]
+BITS_PER_WEIGHT = re.compile(r"\s*(\d+\.?\d*)\s*bpw\s*", re.IGNORECASE)
+
+
+def _checked_size(size: str) -> str:
+    try:
+        if BITS_PER_WEIGHT.fullmatch(size) or (
+            size.strip()[-1:].isalpha() and TypeAdapter(ByteSize).validate_python(size)
+        ):
+            return size.replace(" ", "")
+    except ValidationError:
+        pass
+    raise ValueError("should be a size with its unit, such as 80MB, 1.5GiB or 4.2bpw")
 
 
 class Strict(BaseModel):
@@ -35,10 +58,22 @@ class Section(Strict):
 
     output: str | None = Field(default=None, min_length=1)
     max_kl: float | None = Field(default=None, ge=0)
+    effort: Annotated[Literal["fast", "balanced", "best"], _lower_case] = "fast"
+    target_size: Annotated[str, AfterValidator(_checked_size)] | None = None
+    signed_scales: bool | None = None
+    runtime: Annotated[Literal["vllm", "transformers", "llama.cpp", "ollama"] | None, _lower_case] = Field(
+        None, alias="for"
+    )
+
+    def target_bytes(self, weights: int, besides: int = 0) -> int:
+        """`besides` is what a file holds that its bits per weight do not count."""
+        if found := BITS_PER_WEIGHT.fullmatch(str(self.target_size)):
+            return int(float(found[1]) * weights / 8) + besides
+        return int(TypeAdapter(ByteSize).validate_python(self.target_size))
 
     def deciding(self) -> dict[str, Any]:
         """The settings that decide an artifact's bytes. Files appear by name only."""
-        keys = self.model_dump(exclude={"output", "max_kl", "strict", "ollama"}, exclude_none=True)
+        keys = self.model_dump(exclude={"output", "max_kl", "strict", "ollama", "runtime", "tp"}, exclude_none=True)
         return {name: Path(value).name if name in FILE_KEYS else value for name, value in keys.items()}
 
 
@@ -53,7 +88,6 @@ class Packed(Section):
 
     backend: Annotated[Literal["native", "gptqmodel", "llm-awq", "torchao"] | None, _lower_case] = None
     backend_options: dict[str, JsonValue] = {}
-    effort: Annotated[Literal["fast"], _lower_case] = "fast"
     format: Annotated[Literal["gptq", "awq", "compressed-tensors", "llm-awq", "torchao"] | None, _lower_case] = None
     bits: int | None = None
     group_size: int | None = None
@@ -61,6 +95,7 @@ class Packed(Section):
     fold: bool | None = None
     ignore: Annotated[list[str], _one_or_many] = []
     overrides: dict[str, Override] = {}
+    tp: int | None = Field(default=None, ge=1)
     load_awq: str | None = None
     load_quant: str | None = None
 
@@ -75,7 +110,6 @@ class Ptq(Packed):
 
 class Gguf(Section):
     backend: Annotated[Literal["native", "llama.cpp"], _lower_case] = "native"
-    effort: Annotated[Literal["fast"], _lower_case] = "fast"
     type: Annotated[list[GgufName], _one_or_many, Field(min_length=1)] = ["Q4_K_M"]
     tensor_type: Annotated[list[str], _one_or_many] = []
     output_tensor_type: GgufName | None = None
@@ -107,6 +141,7 @@ class Options:
     device: str | None = None
     threads: int | None = None
     llama_cpp: str | None = None
+    work_dir: str | None = None
 
 
 def load_recipe(source: str, command: str, flags: Mapping[str, Any]) -> Recipe:
@@ -201,7 +236,11 @@ def _validate(keys: dict[str, Any], prefix: str) -> Recipe:
             raise Refused(f"{prefix}the key '{where}' is required") from error
         given = problem["input"]
         shown = f"a {type(given).__name__}" if isinstance(given, list | dict) else repr(given)
-        message = "Input should be a mapping" if problem["type"] == "model_type" else problem["msg"]
+        message = (
+            "Input should be a mapping"
+            if problem["type"] == "model_type"
+            else problem["msg"].removeprefix("Value error, ")
+        )
         raise Refused(f"{prefix}{where} {message.removeprefix('Input ')}, not {shown}") from error
 
 
@@ -209,4 +248,4 @@ def _keys_under(path: list[str]) -> list[str]:
     kind: Any = Recipe
     for name in path:
         kind = get_args(kind)[1] if get_args(kind) else kind.model_fields[name].annotation
-    return list(kind.model_fields)
+    return [field.alias or name for name, field in kind.model_fields.items()]

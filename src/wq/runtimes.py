@@ -1,68 +1,88 @@
-"""Which runtimes take an artifact. Each function gives, by runtime, the reason why it does not, or None."""
+"""Which runtimes take an artifact. vLLM's rules are from the source of 0.36, and transformers' from that of 5.27."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from wq.source.architectures import architecture_of
 
-Verdicts = dict[str, str | None]
-VLLM_GROUP_SIZES = (-1, 32, 64, 128)
-GGUF_ONLY = "it runs only GGUF; make one from the source with wq gguf"
+Verdicts = dict[str, str | None]  # by runtime: why it does not take the artifact
+OTHERWISE = "*"
 
 
-def for_gguf() -> Verdicts:
-    return {
-        "transformers": None,
-        "vLLM": "it needs vllm-gguf-plugin",
-        "llama.cpp": None,
-        "Ollama": None,
-    }
+@dataclass(frozen=True)
+class Takes:
+    """None allows any."""
+
+    bits: Sequence[int] | None = None
+    group_sizes: Sequence[int] | None = None
+    asymmetric: bool = True
+    desc_act: bool = True
+    mixed_gptq: bool = True  # several widths, or a quantized head
 
 
-def for_checkpoint(format_name: str, config: Mapping[str, Any], model_type: str) -> Verdicts:
+MARLIN_GROUPS = (32, 64, 128, -1)
+ONLY_GGUF: dict[str, Takes | str] = {
+    "gguf": Takes(),
+    OTHERWISE: "it runs only GGUF; make one from the source with wq gguf",
+}
+
+# By runtime and format: what it takes, or why it takes none.
+RULES: dict[str, dict[str, Takes | str]] = {
+    "transformers": {
+        "gptq": Takes((2, 3, 4, 8), mixed_gptq=False),
+        **dict.fromkeys(("mlx", "exl2", "exl3"), "it has no loader for this format"),
+        OTHERWISE: Takes(),
+    },
+    "vLLM": {
+        "gptq": Takes((4, 8), MARLIN_GROUPS, asymmetric=False, desc_act=False),
+        "awq": Takes((4,), MARLIN_GROUPS),
+        "compressed-tensors": Takes(range(2, 9), MARLIN_GROUPS),
+        **dict.fromkeys(("unquantized", "torchao", "fp8"), Takes()),
+        "llm-awq": "it reads AWQ as the GEMM layout; convert with wq awq --load-quant",
+        "gguf": "it needs vllm-gguf-plugin",
+        OTHERWISE: "wq has no rule for this format",
+    },
+    "llama.cpp": ONLY_GGUF,
+    "Ollama": ONLY_GGUF,
+}
+NAMES = {name.lower(): name for name in RULES}
+
+
+def verdicts(
+    format_name: str, config: Mapping[str, Any] = {}, model_type: str = "", has_experts: bool = False
+) -> Verdicts:
     """`config` is `quantization_config`."""
-    return {
-        "transformers": _transformers(format_name, config, model_type),
-        "vLLM": _vllm(format_name, config),
-        "llama.cpp": GGUF_ONLY,
-        "Ollama": GGUF_ONLY,
+    found = {
+        name: _objection(rules.get(format_name, rules[OTHERWISE]), format_name, config) for name, rules in RULES.items()
     }
-
-
-def _transformers(format_name: str, config: Mapping[str, Any], model_type: str) -> str | None:
-    loader = architecture_of(model_type).loader(format_name)
+    loader = architecture_of(model_type, has_experts).loader(format_name)
     if loader != "transformers":
-        return f"it cannot load {model_type} as {format_name}" + ("; GPTQModel.load can" if loader else "")
-    if format_name == "gptq" and config.get("bits") not in (2, 3, 4, 8):
-        return "it takes GPTQ at 2, 3, 4 or 8 bits"
-    if format_name == "gptq" and (config.get("lm_head") or any(key[:2] != "-:" for key in config.get("dynamic") or ())):
-        return "it takes GPTQ at one width, and with no quantized head"
-    if format_name in ("mlx", "exl2", "exl3"):
-        return f"it has no loader for {format_name}"
-    return None
+        found["transformers"] = f"it cannot load {model_type} as {format_name}" + (
+            "; GPTQModel.load can" if loader else ""
+        )
+    return found
 
 
-def _vllm(format_name: str, config: Mapping[str, Any]) -> str | None:
-    schemes = [config]
-    if format_name == "compressed-tensors":
-        weights = (group.get("weights") or {} for group in config.get("config_groups", {}).values())
-        schemes = [
-            {"bits": one.get("num_bits"), "group_size": one.get("group_size")}
-            for one in weights
-            if one.get("type") == "int"
-        ]
-    elif format_name == "llm-awq":
-        return "it reads AWQ as the GEMM layout; convert with wq awq --load-quant"
-    elif format_name not in ("gptq", "awq"):
-        return None if format_name in ("unquantized", "torchao", "fp8") else f"wq has no rule for {format_name}"
-    if format_name == "gptq" and not config.get("sym", True):
+def _objection(rule: Takes | str, format_name: str, config: Mapping[str, Any]) -> str | None:
+    if isinstance(rule, str):
+        return rule
+    if not rule.asymmetric and not config.get("sym", True):
         return "it takes only symmetric GPTQ; use AWQ or compressed-tensors"
-    if format_name == "gptq" and config.get("desc_act") and config.get("group_size") != -1:
+    if not rule.desc_act and config.get("desc_act") and config.get("group_size") != -1:
         return "it no longer takes desc_act"
-    widths = (4,) if format_name == "awq" else (4, 8)
-    for scheme in schemes:
-        if scheme.get("bits") not in widths:
-            return f"it takes {format_name} at {' or '.join(map(str, widths))} bits"
-        if (scheme.get("group_size") or -1) not in VLLM_GROUP_SIZES:
+    if not rule.mixed_gptq and (config.get("lm_head") or any(key[:2] != "-:" for key in config.get("dynamic") or ())):
+        return "it takes GPTQ at one width, and with no quantized head"
+    for bits, group_size in _widths_and_groups(config):
+        if rule.bits and bits not in rule.bits:
+            return f"it takes {format_name} at {', '.join(map(str, rule.bits))} bits"
+        if rule.group_sizes and (group_size or -1) not in rule.group_sizes:
             return "it takes groups of 32, 64 or 128, or per row"
     return None
+
+
+def _widths_and_groups(config: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+    if "config_groups" not in config:
+        return [(config.get("bits"), config.get("group_size"))]
+    weights = (group.get("weights") or {} for group in config["config_groups"].values())
+    return [(one.get("num_bits"), one.get("group_size")) for one in weights if one.get("type") == "int"]

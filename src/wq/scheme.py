@@ -1,5 +1,6 @@
 """How one layer is quantized, and the result: the terms that the engine and the formats share."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,7 @@ class Scheme:
     group_size: int
     sym: bool
     kind: str = "int"  # or one of TorchAO's schemes
+    signed: bool = False  # a symmetric grid may be mirrored by a negative scale
 
     def __str__(self) -> str:
         groups = "per row" if self.group_size == PER_ROW else f"group {self.group_size}"
@@ -31,9 +33,24 @@ class Quantized:
     units: "Tensor"  # float32 [rows, groups, 2 or 0]: for a K-quant, what the scale and the offset are multiples of
     levels: tuple[int, ...] = ()  # by code; without them, a code is its own level
 
+    @classmethod
+    def stack(cls, parts: Sequence["Quantized"]) -> "Quantized":
+        import torch
+
+        codes, scales, offsets, units = map(torch.cat, zip(*(part._tensors() for part in parts), strict=True))
+        return cls(codes, scales, offsets, units, parts[0].levels)
+
+    def map(self, change: Callable[["Tensor"], "Tensor"]) -> "Quantized":
+        """For a change of rows."""
+        codes, scales, offsets, units = map(change, self._tensors())
+        return Quantized(codes, scales, offsets, units, self.levels)
+
     def split(self, rows: list[int]) -> list["Quantized"]:
-        parts = (tensor.split(rows) for tensor in (self.codes, self.scales, self.offsets, self.units))
-        return [Quantized(*tensors, levels=self.levels) for tensors in zip(*parts, strict=True)]  # type: ignore[misc]
+        parts = zip(*(tensor.split(rows) for tensor in self._tensors()), strict=True)
+        return [Quantized(codes, scales, offsets, units, self.levels) for codes, scales, offsets, units in parts]
+
+    def _tensors(self) -> tuple["Tensor", ...]:
+        return self.codes, self.scales, self.offsets, self.units
 
     def zero_points(self) -> "Tensor":
         """For formats whose offset is a whole number of steps."""

@@ -1,13 +1,15 @@
 """Which layers are quantized and how, and whether the format can hold that."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from typing import Any
 
 from wq.errors import Refused
 from wq.formats import FORMATS, Format
 from wq.recipe import Packed
 from wq.scheme import PER_ROW, Scheme
-from wq.source.architectures import FUSED_LAYERS
+from wq.source.architectures import FUSED_LAYERS, IN_EXPERT, SPLIT_BY_INPUTS
 from wq.source.skeleton import Layer, Skeleton
 
 DEFAULT_GROUP_SIZES = (128, 64, 32)
@@ -17,21 +19,18 @@ def select_schemes(
     skeleton: Skeleton, settings: Packed, file_format: Format, kind: str
 ) -> tuple[dict[str, Scheme], int]:
     """Each quantized layer's scheme, and the group size of those that no override names."""
-    layers = kept_layers(skeleton, settings.ignore)
-    changes: dict[str, dict[str, int | bool]] = {layer.name: {} for layer in layers}
-    for pattern, override in settings.overrides.items():
-        for name in _matches(pattern, list(changes), "overrides", layers):
-            changes[name] |= override.model_dump(exclude_none=True)
-
+    changes, ranks = overrides_by_layer(skeleton, settings), settings.tp or 1
+    layers = [_on_one_rank(layer, ranks) for layer in skeleton.layers if layer.name in changes]
     group_size = settings.group_size
     if group_size is None:
         group_size = _default_group_size([one for one in layers if "group_size" not in changes[one.name]], file_format)
     base = {"bits": settings.bits, "group_size": group_size, "sym": settings.sym, "kind": kind}
+    base |= {"signed": bool(settings.signed_scales)}
     schemes = {name: Scheme(**(base | change)) for name, change in changes.items()}  # type: ignore[arg-type]
 
     for layer in layers:
         _require_fit(layer, schemes[layer.name], file_format, layers)
-    require_fused_alike(skeleton, schemes)
+    _require_alike(skeleton, schemes)
     if len(distinct := list(dict.fromkeys(schemes.values()))) > 1 and not file_format.holds_mix:
         raise Refused(
             f"the {file_format.name} format cannot mix '{distinct[0]}' with '{distinct[1]}'; "
@@ -40,7 +39,44 @@ def select_schemes(
     return schemes, group_size
 
 
-def kept_layers(skeleton: Skeleton, ignore: Sequence[str]) -> list[Layer]:
+def overrides_by_layer(skeleton: Skeleton, settings: Packed) -> dict[str, dict[str, int | bool]]:
+    """For every layer that is not ignored."""
+    layers = _kept_layers(skeleton, settings.ignore)
+    changes: dict[str, dict[str, int | bool]] = {layer.name: {} for layer in layers}
+    for pattern, override in settings.overrides.items():
+        for name in _matches(pattern, list(changes), "overrides", layers):
+            changes[name] |= override.model_dump(exclude_none=True)
+    return changes
+
+
+def alike_sets(skeleton: Skeleton) -> list[list[str]]:
+    """Every layer, with those that must have its scheme: servers fuse some, and transformers has one for all experts."""
+    sets: dict[object, list[str]] = {}
+    for layer in skeleton.layers:
+        parent, _, leaf = layer.name.rpartition(".")
+        fused = next((fused for fused in FUSED_LAYERS if leaf in fused), leaf)
+        sets.setdefault("experts" if skeleton.experts and IN_EXPERT.match(layer.name) else (parent, fused), []).append(
+            layer.name
+        )
+    return list(sets.values())
+
+
+def require_heads_divide(config: Any, ranks: int) -> None:
+    heads = getattr(config, "num_attention_heads", ranks)
+    shared = getattr(config, "num_key_value_heads", None) or heads
+    if heads % ranks or (shared % ranks and ranks % shared):
+        raise Refused(f"--tp {ranks} cannot divide the model's {heads} attention heads and {shared} key-value heads")
+
+
+def _on_one_rank(layer: Layer, ranks: int) -> Layer:
+    if ranks == 1 or layer.name.rpartition(".")[2] not in SPLIT_BY_INPUTS:
+        return layer
+    if layer.columns % ranks:
+        raise Refused(f"--tp {ranks} does not divide the {layer.columns} inputs of {layer.name}")
+    return replace(layer, columns=layer.columns // ranks, ranks=ranks)
+
+
+def _kept_layers(skeleton: Skeleton, ignore: Sequence[str]) -> list[Layer]:
     """Ignoring a module that is never quantized, such as `lm_head`, is harmless and common."""
     modules = [name for name, _ in skeleton.model.named_modules()]
     ignored = {name for pattern in ignore for name in _matches(pattern, modules, "ignore", skeleton.layers)}
@@ -50,15 +86,17 @@ def kept_layers(skeleton: Skeleton, ignore: Sequence[str]) -> list[Layer]:
     return layers
 
 
-def require_fused_alike(skeleton: Skeleton, schemes: dict[str, Scheme]) -> None:
-    names = {layer.name for layer in skeleton.layers}
-    for layer in skeleton.layers:
-        parent, _, leaf = layer.name.rpartition(".")
-        for fused in (fused for fused in FUSED_LAYERS if leaf == fused[0]):
-            if len({schemes.get(name) for part in fused if (name := f"{parent}.{part}") in names}) > 1:
-                raise Refused(
-                    f"the patterns split {parent}.{'/'.join(fused)}, which servers run as one layer; treat them alike"
-                )
+def _require_alike(skeleton: Skeleton, schemes: dict[str, Scheme]) -> None:
+    for names in alike_sets(skeleton):
+        found = {schemes.get(name) for name in names}
+        if skeleton.experts and IN_EXPERT.match(names[0]):
+            if len(found) > 1 or not all(scheme and scheme.sym for scheme in found):
+                raise Refused("transformers loads experts only if all are quantized, symmetric and alike")
+        elif len(found) > 1:
+            leaves = "/".join(name.rpartition(".")[2] for name in names)
+            raise Refused(
+                f"the patterns split {names[0].rpartition('.')[0]}.{leaves}, which servers run as one layer; treat them alike"
+            )
 
 
 def _matches(pattern: str, names: list[str], key: str, examples: list[Layer]) -> list[str]:
@@ -94,7 +132,8 @@ def _require_fit(layer: Layer, scheme: Scheme, file_format: Format, layers: list
         raise Refused(f"the {name} format holds {widths} bits, and cannot hold {scheme.bits}{other}")
     if size != PER_ROW and (size <= 0 or layer.columns % size):
         advice = _group_size_advice(layers, file_format)
-        raise Refused(f"group size {size} does not divide the {layer.columns} inputs of {layer.name}; {advice}")
+        shard = f" on each of {layer.ranks} GPUs" if layer.ranks > 1 else ""
+        raise Refused(f"group size {size} does not divide the {layer.columns} inputs of {layer.name}{shard}; {advice}")
     if file_format.group_sizes and size not in file_format.group_sizes:
         raise Refused(f"the {name} format has no group size {size}; {_group_size_advice(layers, file_format)}")
     if layer.rows % file_format.multiple_of or layer.columns % file_format.multiple_of:

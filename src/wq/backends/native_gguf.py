@@ -9,18 +9,20 @@ import torch
 from torch import Tensor
 
 from wq import progress
-from wq.engine.block_grids import BLOCK_GRIDS, BlockGrid
+from wq.backends.native_walk import JournaledWalk, Order
+from wq.engine.block_grids import BLOCK_GRIDS
 from wq.engine.solver import damp, factorize, solve, solve_without_data
-from wq.engine.walk import Walk
+from wq.engine.student import BlockResult
+from wq.formats.shards import save_tensors
 from wq.gguf_file.header import GgufFile
 from wq.gguf_file.packing import pack
 from wq.gguf_file.placement import Placement, place
-from wq.machine import fast_arithmetic
 from wq.source.model import Model
-from wq.source.runner import Runner
+from wq.source.tensors import TensorFiles
 
 TABLE_WEIGHTS_AT_ONCE = 2**22
 TIED_DAMPING = 0.5  # a tied head is also read as the embedding, where every direction matters
+IMPORTANCE = "importance"
 
 
 @dataclass
@@ -28,60 +30,104 @@ class Solved:
     """One file's better tensors, which wait on disk."""
 
     types: Mapping[str, str]
-    folder: Path
-    names: list[str] = field(default_factory=list)
-    importance: dict[str, np.ndarray] = field(default_factory=dict)
-
-    def add(self, placement: Placement, rows: Tensor) -> None:
-        self.folder.mkdir(exist_ok=True)
-        rows[placement.order].numpy().tofile(self.folder / placement.name)
-        self.names.append(placement.name)
+    parts: list[tuple[Placement, TensorFiles, str]] = field(default_factory=list)
 
     def write_into(self, path: Path) -> None:
         file = GgufFile(path)
-        with path.open("r+b") as opened:
-            for name in self.names:
-                entry, content = file.tensors[name], (self.folder / name).read_bytes()
-                if entry.type != self.types[name] or entry.size != len(content):
-                    raise RuntimeError(f"llama-quantize made {name} {entry.type}, after announcing {self.types[name]}")
-                opened.seek(entry.start)
-                opened.write(content)
-                (self.folder / name).unlink()
+        for placement, files, key in self.parts:
+            name, rows = placement.name, files.read(key)[placement.order].numpy()
+            entry = file.tensors[name]
+            if entry.type != self.types[name]:
+                raise RuntimeError(f"llama-quantize made {name} {entry.type}, after announcing {self.types[name]}")
+            with path.open("r+b") as opened:
+                opened.seek(entry.start + placement.rows.start * rows.shape[1])
+                opened.write(rows.data)
 
 
-def solve_files(
-    model: Model, source: GgufFile, files: Sequence[Solved], windows: Tensor | None, device: torch.device
-) -> None:
-    layers = [layer.name for layer in model.skeleton.layers]
-    embedding, head = model.skeleton.embedding_name, model.skeleton.head_name
-    placements = _place_all(model, source, [embedding, head, *layers])
-    # With no tensor of its own in the file, the head is the embedding.
-    tied = head not in placements and f"{head}.weight" in model.skeleton.tied
-    if windows is None:
-        for name in progress.track(placements, "Quantizing"):
-            _solve_table(model, name, placements[name], files, None, device)
-        return
+class GgufSolver:
+    def __init__(self, model: Model, source: GgufFile, work: Path, device: torch.device) -> None:
+        self._model, self._source, self._work, self._device = model, source, work, device
+        skeleton = model.skeleton
+        self._embedding, self._head = skeleton.embedding_name, skeleton.head_name
+        self._placements = _place_all(
+            model, source, [self._embedding, self._head, *(one.name for one in skeleton.layers)]
+        )
+        # With no tensor of its own in the file, the head is the embedding.
+        self._tied = self._head not in self._placements and f"{self._head}.weight" in skeleton.tied
+        self.importance: dict[str, np.ndarray] = {}  # by tensor: the mean square of each input, [experts, columns]
 
-    def grid(file: Solved, name: str) -> BlockGrid | None:
-        return BLOCK_GRIDS.get(file.types[placements[name].name]) if name in placements else None
+    def modules_by_tensor(self) -> dict[str, list[str]]:
+        modules: dict[str, list[str]] = {}
+        for name, placement in self._placements.items():
+            modules.setdefault(placement.name, []).extend(
+                [name, *[self._head] * (self._tied and name == self._embedding)]
+            )
+        return modules
 
-    runner = Runner(model.skeleton, model.checkpoint, fast_arithmetic(device, model.dtype))
-    walk = Walk(runner, windows, [{name: grid(file, name) for name in layers} for file in files])
-    for index in progress.track(range(len(model.skeleton.blocks)), "Quantizing"):
-        for file, result in zip(files, walk.quantize_block(index), strict=True):
-            for name, weight in result.layers.items():
-                file.add(placements[name], pack(weight, file.types[placements[name].name]))
-            observed = {name: values for name, values in result.importance.items() if name in placements}
-            file.importance |= {placements[name].name: values[None].cpu().numpy() for name, values in observed.items()}
+    def solve(self, files: Sequence[Solved], windows: Tensor | None, effort: str) -> None:
+        if windows is None:
+            for name in progress.track(self._placements, "Quantizing"):
+                self._solve_table(name, files, None)
+            return
+        hessian = self._solve_blocks(files, windows, effort)
+        tables = [name for name in (self._embedding, self._head) if name in self._placements]
+        for name in progress.track(tables, "Quantizing the vocabulary"):
+            is_head = self._tied or name == self._head
+            statistics = damp(hessian.clone(), TIED_DAMPING * self._tied) if is_head else None
+            self._solve_table(name, files, statistics)
+            if statistics is not None:
+                self._note_importance(name, statistics.diagonal())
 
-    hessian = walk.head_hessian()
-    del walk
-    for name in progress.track([name for name in (embedding, head) if name in placements], "Quantizing the vocabulary"):
-        statistics = damp(hessian.clone(), TIED_DAMPING if tied else None) if tied or name == head else None
-        _solve_table(model, name, placements[name], files, statistics, device)
-        if statistics is not None:
-            for file in files:
-                file.importance[placements[name].name] = statistics.diagonal()[None].cpu().numpy()
+    def _solve_blocks(self, files: Sequence[Solved], windows: Tensor, effort: str) -> Tensor:
+        """Returns H of the output head."""
+        placements, layers = self._placements, [layer.name for layer in self._model.skeleton.layers]
+        students = [
+            {name: placements.get(name) and file.types[placements[name].name] for name in layers} for file in files
+        ]
+
+        def encode(results: list[BlockResult]) -> dict[str, Tensor]:
+            tensors = {f"{name}/{IMPORTANCE}": values.clone() for name, values in results[0].importance.items()}
+            for number, result in enumerate(results):
+                types = students[number]
+                tensors |= {
+                    f"{name}/{number}": pack(weight, str(types[name])) for name, weight in result.layers.items()
+                }
+            return tensors
+
+        order = Order(students, effort, with_head=True)
+        walk = JournaledWalk(self._model, windows, order, self._work, self._device)
+        for block in walk.blocks(encode):
+            for key in block.shapes:
+                name, owner = key.split("/")
+                if owner != IMPORTANCE:
+                    files[int(owner)].parts.append((placements[name], block, key))
+                elif name in placements:
+                    self._note_importance(name, block.read(key))
+        assert walk.head_hessian is not None
+        return walk.head_hessian
+
+    def _note_importance(self, name: str, values: Tensor) -> None:
+        placement = self._placements[name]
+        shape = self._source.tensors[placement.name].shape
+        table = self.importance.setdefault(placement.name, np.ones((int(np.prod(shape[:-2])), shape[-1])))
+        if values.any():  # an expert that no token reached stays flat
+            table[placement.expert] = values.cpu().numpy()
+
+    def _solve_table(self, name: str, files: Sequence[Solved], hessian: Tensor | None) -> None:
+        """Rows are independent, so a table as long as the vocabulary goes a part at a time, and once for each type."""
+        weight, placement = self._model.checkpoint.read(f"{name}.weight"), self._placements[name]
+        for kind in dict.fromkeys(file.types[placement.name] for file in files):
+            if grid := BLOCK_GRIDS.get(kind):
+                factor = None if hessian is None else factorize(hessian, grid.size)
+                parts = weight.split(TABLE_WEIGHTS_AT_ONCE // weight.shape[1])
+                floats = (part.to(self._device, torch.float32) for part in parts)
+                rows = [
+                    pack(solve(one, factor, grid) if factor else solve_without_data(one, grid), kind) for one in floats
+                ]
+                save_tensors({name: torch.cat(rows)}, path := self._work / f"{name}-{kind}.safetensors")
+                for file in files:
+                    if file.types[placement.name] == kind:
+                        file.parts.append((placement, TensorFiles([path]), name))
 
 
 def _place_all(model: Model, source: GgufFile, modules: list[str]) -> dict[str, Placement]:
@@ -93,20 +139,3 @@ def _place_all(model: Model, source: GgufFile, modules: list[str]) -> dict[str, 
         if placement and placement.holds_exactly(source, weight):
             placements[name] = placement
     return placements
-
-
-def _solve_table(
-    model: Model, name: str, placement: Placement, files: Sequence[Solved], hessian: Tensor | None, device: torch.device
-) -> None:
-    """Rows are independent, so a table as long as the vocabulary goes a part at a time, and once for each type."""
-    weight = model.checkpoint.read(f"{name}.weight")
-    for kind in dict.fromkeys(file.types[placement.name] for file in files):
-        if grid := BLOCK_GRIDS.get(kind):
-            factor = None if hessian is None else factorize(hessian, grid.size)
-            parts = (part.to(device, torch.float32) for part in weight.split(TABLE_WEIGHTS_AT_ONCE // weight.shape[1]))
-            rows = [
-                pack(solve(part, factor, grid) if factor else solve_without_data(part, grid), kind) for part in parts
-            ]
-            for file in files:
-                if file.types[placement.name] == kind:
-                    file.add(placement, torch.cat(rows))

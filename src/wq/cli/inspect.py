@@ -49,6 +49,8 @@ def _facts(found: dict[str, Any]) -> list[tuple[str, str]]:
         (name, f"no: {verdict['why_not']}" if verdict["why_not"] else "yes")
         for name, verdict in found["runtimes"].items()
     ]
+    if found.get("signed_scales"):
+        facts.append(("scales", "signed, which vLLM misreads with VLLM_MARLIN_INPUT_DTYPE=int8"))
     if record := found["record"]:
         settings = record["recipe"][record["command"]]
         facts += [

@@ -5,7 +5,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 Source = Annotated[str, Argument(metavar="SOURCE", help="A recipe (by path or name), a model folder or a Hub id.")]
-Output = Annotated[str | None, Option("--output", "-o", metavar="PATH", help="Default: named after the model, here.")]
+Output = Annotated[
+    str | None,
+    Option("--output", "-o", metavar="PATH", help="A folder, or a .gguf file. Default: named after the model."),
+]
 Force = Annotated[bool, Option("--force", help="Replace the output, once the new one is verified.")]
 Revision = Annotated[str | None, Option(help="The Hub branch, tag or commit.")]
 MaxKl = Annotated[float | None, Option(help="Exit 3 if the check's KL to the source is above this.")]
@@ -14,7 +17,7 @@ Bits = Annotated[int | None, Option(help="2, 3, 4 (the default) or 8.")]
 GroupSize = Annotated[int | None, Option(help="Default: the largest of 128, 64, 32 that fits. -1 is per row.")]
 Sym = Annotated[bool | None, Option("--sym/--asym", help="Symmetric grids, or with zero points.", show_default=False)]
 Ignore = Annotated[list[str] | None, Option(metavar="GLOB", help="Layers to leave as they are. Can be repeated.")]
-Effort = Annotated[str | None, Option(help="How hard the native backend works: fast.")]
+Effort = Annotated[str | None, Option(help="How hard the native backend works: fast (the default), balanced or best.")]
 
 Calibration = Annotated[
     str | None,
@@ -35,3 +38,16 @@ Fold = Annotated[
     bool | None, Option("--fold/--no-fold", help="Rescale channels: on for awq, off elsewhere.", show_default=False)
 ]
 Adapter = Annotated[str | None, Option(metavar="LORA", help="A LoRA adapter to merge first: a folder or a Hub id.")]
+SignedScales = Annotated[
+    bool | None,
+    Option("--signed-scales", help="Let symmetric scales be negative, for less KL. Unsafe in vLLM's int8 mode."),
+]
+TargetSize = Annotated[str | None, Option(metavar="SIZE", help="Mix types to fit a size, such as 80MB or 4.2bpw.")]
+Runtime = Annotated[
+    str | None, Option("--for", metavar="RUNTIME", help="vllm, transformers, llama.cpp or ollama: make what it takes.")
+]
+Tp = Annotated[int | None, Option(metavar="N", help="vLLM's tensor-parallel size: keep each group on one GPU.")]
+WorkDir = Annotated[
+    str | None, Option(metavar="DIR", help="For activations and finished blocks. Default: beside the output.")
+]
+DryRun = Annotated[bool, Option("--dry-run", help="Print the plan, with its size, memory, disk and time, and stop.")]

@@ -1,7 +1,9 @@
 """The lines that close a quantizing command."""
 
+import re
 import shlex
 from collections import Counter
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal
@@ -12,6 +14,7 @@ if TYPE_CHECKING:
 LOADING_LINES = {
     "transformers": 'transformers.AutoModelForCausalLM.from_pretrained({python}, device_map="auto")',
     "transformers-cuda": 'transformers.AutoModelForCausalLM.from_pretrained({python}, device_map="cuda")',
+    "transformers-vision": 'transformers.AutoModelForImageTextToText.from_pretrained({python}, device_map="auto")',
     "gptqmodel": "gptqmodel.GPTQModel.load({python})",
     "gptqmodel-torch": 'gptqmodel.GPTQModel.load({python}, backend="torch")',
     "llama.cpp": "llama-server -m {shell}",
@@ -40,6 +43,25 @@ def summary(outcome: "Outcome") -> str:
     return "\n".join(lines)
 
 
+def preview_lines(plan: dict[str, Any]) -> list[str]:
+    lines = []
+    for output in plan["outputs"]:
+        left = dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in output["unquantized"])
+        lines += [
+            f"Would write {output['output']} ({output['format']})",
+            f"  size    {decimal(output['source_bytes'])} -> {decimal(output['bytes'])}",
+            *(f"  layers  {count} x {kind}" for kind, count in output["types"].items()),
+            *([f"  as is   {', '.join(left)}"] if left else []),
+        ]
+    figures = {
+        "memory": plan["memory_bytes"] and f"about {decimal(plan['memory_bytes'])} on {plan['device']}",
+        "disk": f"about {decimal(plan['disk_bytes'])} at the peak",
+        "time": f"roughly {timedelta(seconds=plan['seconds'])}" if plan["seconds"] else "up to the backend",
+        "refused": plan["shortage"],
+    }
+    return lines + [f"  {name:<8}{figure}" for name, figure in figures.items() if figure]
+
+
 def _bits(weights: dict[str, Any]) -> str:
     if "tensors_by_type" in weights:
         types = ", ".join(f"{count} {kind}" for kind, count in weights["tensors_by_type"].items())
@@ -56,6 +78,10 @@ def _notes(record: dict[str, Any]) -> list[str]:
         notes.append(f"{len(redamped)} layers needed extra damping; more calibration text would help")
     if record["backend"].get("folded"):
         notes.append("channels were rescaled, so the source's LoRA adapters do not fit this artifact")
+    if record["format"] != "gguf" and record["recipe"][record["command"]].get("signed_scales"):
+        notes.append("some scales are negative; do not serve it with VLLM_MARLIN_INPUT_DTYPE=int8")
+    if len(widths := record["weights"].get("layers_by_bits", {})) > 1:
+        notes.append("layers: " + ", ".join(f"{count} at {bits} bits" for bits, count in widths.items()))
     if record["format"] == "torchao" and record["recipe"]["ptq"]["scheme"] == "intx":
         notes.append("TorchAO stores intx at a byte per weight; `wq ptq --bits N` packs it")
     fallbacks = record["weights"].get("fallbacks", [])

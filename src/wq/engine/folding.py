@@ -12,6 +12,7 @@ from wq.engine.grids import storable
 from wq.engine.solver import factorize
 from wq.engine.stages import Stage, watching
 from wq.scheme import Quantized
+from wq.source.architectures import IN_EXPERT
 
 SCALE_RANGE = (0.25, 8.0)  # times the median
 
@@ -40,7 +41,7 @@ def find_fold(block: nn.Module, stage: Stage, run: Callable[[], Tensor]) -> Fold
     with watching(block, {name: note(name) for name in weighted}):
         output = run()
     x = seen[stage.layers[0]]
-    for name in reversed(earlier):
+    for name in (name for name in reversed(earlier) if _expert(name) == _expert(stage.layers[0])):
         fold = _candidate(block, name, seen[name], x.shape[-1])
         if fold and _holds(block, stage, fold, run, x, output):
             return fold
@@ -71,6 +72,11 @@ def divide_norm(weight: Tensor, scales: Tensor, shift: float) -> tuple[Tensor, T
 def divide_rows(weight: Quantized, scales: Tensor) -> Quantized:
     divided = storable(weight.scales / scales[:, None])
     return replace(weight, scales=divided, offsets=divided * weight.zero_points())
+
+
+def _expert(layer: str) -> str | None:
+    """Nothing is folded into an expert or out of one, since the router and the other experts would see it too."""
+    return layer.rpartition(".")[0] if IN_EXPERT.match(layer) else None
 
 
 def _candidate(block: nn.Module, name: str, its_input: Tensor, columns: int) -> Fold | None:

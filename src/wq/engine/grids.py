@@ -67,8 +67,14 @@ class IntegerGrid(Grid):
         bits = self.scheme.bits + (0 if self.calibrated else 3)
         if self.scheme.sym:
             middle = (self.top + 1) // 2
-            step = torch.maximum(high / max(middle - 1, 1), low / -middle)
-            scales = storable(step * step_shares(bits, LANES, target.device))
+            upright, flipped = (
+                torch.maximum(a / max(middle - 1, 1), b / middle) for a, b in ((high, -low), (-low, high))
+            )
+            steps = upright * step_shares(bits, LANES, target.device)
+            if self.scheme.signed:
+                shares = step_shares(bits, LANES // 2, target.device)
+                steps = torch.cat([upright * shares, flipped * -shares], 1)
+            scales = storable(steps)
             return scales, scales * middle
         shares = step_shares(bits, LANES // 2, target.device)
         scales = storable((high - low) / self.top * shares)
@@ -97,4 +103,5 @@ def extent(groups: Tensor) -> tuple[Tensor, Tensor]:
 
 def storable(scales: Tensor) -> Tensor:
     """Exact in float16 and in bfloat16, because loaders cast scales to the type that they serve in."""
-    return scales.clamp(SMALLEST_SCALE, LARGEST_SCALE).bfloat16().half().float()
+    sizes = scales.abs().clamp_(SMALLEST_SCALE, LARGEST_SCALE).bfloat16().half().float()
+    return torch.where(scales < 0, -sizes, sizes)

@@ -1,6 +1,6 @@
 """A block's forward pass as a coroutine, so that each stage is solved before the next one's input is computed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,6 +10,9 @@ from torch import Tensor, nn
 
 from wq.engine.stages import Stage, watching
 from wq.machine import Arithmetic
+from wq.source.experts import rerouted
+
+Routes = dict[str, tuple[Tensor, Tensor]]
 
 
 class StageInput(NamedTuple):
@@ -23,9 +26,9 @@ class StageInput(NamedTuple):
 class Pass(greenlet):
     """One batch on its way through one block. It pauses inside the model's own code, so nothing is run twice."""
 
-    def __init__(self, run: Callable[[], object], arithmetic: Arithmetic) -> None:
+    def __init__(self, run: Callable[[], object], arithmetic: Arithmetic, routes: Routes) -> None:
         super().__init__(run)
-        self.arithmetic = arithmetic
+        self.arithmetic, self.routes = arithmetic, routes
         self.residuals: dict[str | None, Tensor] = {}
         self.awaited: Stage | None = None
 
@@ -39,6 +42,16 @@ class Pass(greenlet):
             return None
         return StageInput(x, self.residuals.get(stage.residual))
 
+    def abandon(self) -> None:
+        self.throw()
+        self.residuals.clear()
+
+
+def side_by_side(runs: Sequence[Callable[[], object]], arithmetic: Arithmetic) -> list[Pass]:
+    """One batch in several models. All send tokens to the experts that the first chose, so that they stay paired."""
+    routes: Routes = {}
+    return [Pass(run, arithmetic, routes) for run in runs]
+
 
 @contextmanager
 def pausable(block: nn.Module, stages: list[Stage]) -> Iterator[None]:
@@ -51,6 +64,10 @@ def pausable(block: nn.Module, stages: list[Stage]) -> Iterator[None]:
         if (current := getcurrent()).awaited is stage:
             current.parent.switch(x)
 
+    def route(name: str, _: int, chosen: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+        return getcurrent().routes.setdefault(name, (chosen, shares))
+
     residuals = {stage.residual: partial(remember, stage.residual) for stage in stages if stage.residual is not None}
-    with watching(block, residuals), watching(block, {stage.layers[0]: partial(pause, stage) for stage in stages}):
+    pauses = {stage.layers[0]: partial(pause, stage) for stage in stages}
+    with watching(block, residuals), watching(block, pauses), rerouted(block, route):
         yield

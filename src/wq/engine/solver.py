@@ -1,6 +1,9 @@
 """Chooses a weight's codes and grids so that its outputs, not its entries, stay close."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
@@ -24,8 +27,16 @@ class Factor:
     root: Tensor  # [columns, columns], upper triangular
     extra_damping: bool
 
+    @cached_property
+    def feedback(self) -> Tensor:
+        return self.root / self.root.diagonal()
 
-def damp(hessian: Tensor, median_share: float | None = None) -> Tensor:
+    @cached_property
+    def costs(self) -> Tensor:
+        return (self.root.diagonal() / self.root.diagonal().median()).square()
+
+
+def damp(hessian: Tensor, median_share: float = 0) -> Tensor:
     """In place. Directions that calibration hardly saw must not look free, since other text will use them."""
     diagonal = hessian.diagonal()
     typical = diagonal[diagonal > 0].median().nan_to_num(1.0)
@@ -55,8 +66,7 @@ def solve(weight: Tensor, factor: Factor, grid: Grid, units: Tensor | None = Non
     """weight: float32 [rows, columns]."""
     rows, columns = weight.shape
     size, units = grid.group_size(columns), grid.units(weight) if units is None else units
-    pivots = factor.root.diagonal()
-    feedback, costs = factor.root / pivots, (pivots / pivots.median()).square()
+    feedback, costs, kernel = factor.feedback, factor.costs, _kernel(weight.device.type)
     weight = weight.index_select(1, factor.order)
     errors = torch.empty_like(weight)
     codes = torch.empty_like(weight, dtype=torch.uint8)
@@ -67,7 +77,7 @@ def solve(weight: Tensor, factor: Factor, grid: Grid, units: Tensor | None = Non
         return torch.addmm(target, errors[:, since : part.start], feedback[since : part.start, part])
 
     def sweep(target: Tensor, part: slice, lanes: tuple[Tensor, Tensor]) -> Swept:
-        return sweep_tile(target, weight[:, part], feedback[part, part], costs[part], *lanes, grid.top, grid.levels)
+        return kernel(target, weight[:, part], feedback[part, part], costs[part], *lanes, grid.top, grid.levels)
 
     groups = iter((factor.order[::size] // size).tolist())
     for panel in _slices(slice(0, columns), size * max(1, PANEL // size)):
@@ -94,10 +104,17 @@ def solve_without_data(weight: Tensor, grid: Grid) -> Quantized:
     step = max(1, WEIGHTS_PER_SWEEP // size)
     chunks = zip(weight.reshape(-1, size).split(step), units.flatten(0, 1).split(step), strict=True)
     solved = [solve(chunk, factor, grid, chunk_units[:, None]) for chunk, chunk_units in chunks]
-    codes, scales, offsets = (
-        torch.cat(parts).view(rows, -1) for parts in zip(*((s.codes, s.scales, s.offsets) for s in solved), strict=True)
-    )
-    return Quantized(codes, scales, offsets, units, grid.levels)
+    return replace(Quantized.stack(solved).map(lambda tensor: tensor.view(rows, tensor.numel() // rows)), units=units)
+
+
+@cache
+def _kernel(device_type: str) -> Callable[..., Swept]:
+    """Any other device lends its tiles to the CPU."""
+    if device_type == "cuda" and find_spec("triton"):
+        from wq.engine import sweep_triton
+
+        return sweep_triton.sweep_tile
+    return sweep_tile
 
 
 def _only_best(lanes: tuple[Tensor, Tensor], losses: list[Tensor]) -> tuple[Tensor, Tensor]:

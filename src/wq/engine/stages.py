@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from wq.source.architectures import IN_EXPERT
+
 BLOCK = ""  # the block's own name among its modules
 
 
@@ -60,4 +62,5 @@ def trace_stages(block: nn.Module, layers: list[str], run: Callable[[], Tensor])
         sums = ((name, x + y) for name, x in earlier.items() if y.any())
         return next((name for name, total in sums if any(torch.equal(total, x) for x in later)), None)
 
-    return [Stage(tuple(group), residual_of(group[0]) if len(group) == 1 else None) for group in readers.values()]
+    alone = {group[0] for group in readers.values() if len(group) == 1 and not IN_EXPERT.match(group[0])}
+    return [Stage(tuple(group), residual_of(group[0]) if group[0] in alone else None) for group in readers.values()]

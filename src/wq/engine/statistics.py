@@ -9,6 +9,7 @@ from torch import Tensor
 
 from wq.engine.solver import damp, factorize
 from wq.machine import Arithmetic, linear
+from wq.ranks import Ranks
 
 PANEL = 192  # H is symmetric, so only the panels on and above its diagonal are computed
 RIDGE, RIDGE_OF_MEDIAN = 0.02, 0.3  # for the drift's fit: of each diagonal entry, and of their median
@@ -22,13 +23,17 @@ class Moment:
         self.dtype = arithmetic.products
         self.tokens = 0
 
-    def add(self, x: Tensor) -> None:
-        x = x.flatten(0, -2).to(self.dtype)
+    def add(self, x: Tensor, emphasis: Tensor | None = None) -> None:
+        x = _tokens(x, self.dtype, emphasis)
         columns = x.shape[1]
         panel = PANEL * max(1, columns // (4 * PANEL)) if x.is_cpu else columns
         for start in range(0, columns, panel):
             self.upper[start : start + panel, start:] += linear(x[:, start : start + panel].T, x[:, start:].T)
         self.tokens += len(x)
+
+    def add_up(self, ranks: Ranks) -> None:
+        ranks.add_up(self.upper)
+        self.tokens = sum(ranks.exchange(self.tokens))
 
 
 def mean_of(*moments: Moment) -> Tensor:
@@ -38,27 +43,36 @@ def mean_of(*moments: Moment) -> Tensor:
 
 
 class Statistics:
-    def __init__(self, weight: Tensor, single: Moment, arithmetic: Arithmetic) -> None:
+    def __init__(self, weight: Tensor, single: Moment, has_residual: bool, arithmetic: Arithmetic) -> None:
         self._weight = weight  # [rows, columns] of all the stage's layers, in the type of the products
         self._single, self._paired = single, Moment(weight.shape[1], arithmetic)
-        self._drifts: dict[int, Tensor] = {}  # by half of the pairs: Σ (what the quantized model lacks) x'ᵀ
-        self._drift_tokens = [0, 0]
-        self._drift_is_of_inputs = False
+        self._drift_is_of_inputs = not has_residual  # multiplying by W commutes with the sum, and is cheaper later
+        # By half of the pairs: Σ (what the quantized model lacks) x'ᵀ
+        self._drifts = torch.zeros(2, weight.shape[self._drift_is_of_inputs], weight.shape[1], device=weight.device)
+        self._drift_tokens = torch.zeros(2, dtype=torch.long)
 
-    def add_pair(self, half: int, x: Tensor, drifted: Tensor, residual_gap: Tensor | None) -> None:
+    @property
+    def tokens(self) -> int:
+        return self._single.tokens + self._paired.tokens
+
+    def add_pair(
+        self, half: int, x: Tensor, drifted: Tensor, residual_gap: Tensor | None, emphasis: Tensor | None = None
+    ) -> None:
         """`residual_gap` is the source's residual stream less the quantized model's, where this stage adds to it."""
-        gap, drifted = self._tokens(x - drifted), self._tokens(drifted)
+        dtype = self._weight.dtype
+        gap, drifted = _tokens(x - drifted, dtype), _tokens(drifted, dtype, emphasis)
         self._paired.add(drifted)
-        self._drift_is_of_inputs = residual_gap is None  # multiplying by W commutes with the sum, and is cheaper later
         if residual_gap is not None:
-            gap = linear(gap, self._weight).add_(self._tokens(residual_gap))
-        if half not in self._drifts:
-            self._drifts[half] = torch.zeros(gap.shape[1], drifted.shape[1], device=gap.device)
-        self._drifts[half] += linear(gap.T, drifted.T)
+            gap = linear(gap, self._weight).add_(_tokens(residual_gap, dtype))
+        self._drifts[half] += linear(_tokens(gap, dtype, emphasis).T, drifted.T)
         self._drift_tokens[half] += len(gap)
 
+    def add_up(self, ranks: Ranks) -> None:
+        self._paired.add_up(ranks)
+        ranks.add_up(self._drifts, self._drift_tokens)
+
     def is_finite(self) -> bool:
-        sums = (self._single.upper.diagonal(), self._paired.upper.diagonal(), *self._drifts.values())
+        sums = (self._single.upper.diagonal(), self._paired.upper.diagonal(), self._drifts)
         return all(values.sum().isfinite() for values in sums)
 
     def hessian(self) -> Tensor:
@@ -70,15 +84,15 @@ class Statistics:
         Each half of the pairs is held out from the other's fit. What the two fits agree on is signal and the rest is
         noise, so α is the share that they agree on, and 0 where they do not.
         """
-        if len(self._drifts) < 2 or not any(drift.any() for drift in self._drifts.values()):
+        if not self._drift_tokens.all() or not any(self._drifts.aminmax()):
             return 0.0
         # H must come from the same tokens as C. With the single windows in it the fit overshoots, more in each block.
         hessian = mean_of(self._paired)
         hessian.diagonal().mul_(1 + RIDGE)
         factor = factorize(damp(hessian, RIDGE_OF_MEDIAN), len(hessian))
         fits = []
-        for half, total in sorted(self._drifts.items()):
-            drift = total.index_select(1, factor.order) / self._drift_tokens[half]
+        for total, tokens in zip(self._drifts, self._drift_tokens.tolist(), strict=True):
+            drift = total.index_select(1, factor.order).div_(tokens)
             fits.append(torch.linalg.solve_triangular(factor.root.T, drift, upper=False, left=False))
         mean, spread = (fits[0] + fits[1]) / 2, (fits[0] - fits[1]) / 2
         fit = torch.linalg.solve_triangular(factor.root, mean, upper=True, left=False)
@@ -87,5 +101,8 @@ class Statistics:
             mean, spread, fit = (linear(self._weight.float(), matrix.T) for matrix in (mean, spread, fit))
         return fit.mul_((1 - spread.square().sum() / mean.square().sum()).nan_to_num(0).clamp(0, 1))
 
-    def _tokens(self, x: Tensor) -> Tensor:
-        return x.flatten(0, -2).to(self._weight.dtype)
+
+def _tokens(x: Tensor, dtype: torch.dtype, emphasis: Tensor | None = None) -> Tensor:
+    """`emphasis` is the root of each token's weight."""
+    x = x.flatten(0, -2).to(dtype)
+    return x if emphasis is None else x * emphasis[:, None].to(dtype)

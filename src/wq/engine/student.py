@@ -3,17 +3,19 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import groupby
 
 import torch
 from torch import Tensor, nn
 
+from wq.engine.coupling import solve_coupled
 from wq.engine.folding import Fold, choose_scales, divide_norm, divide_rows
 from wq.engine.grids import Grid
-from wq.engine.solver import Factor, damp, factorize, solve
+from wq.engine.sensitivity import Sensitivity
+from wq.engine.solver import MEDIAN_DAMPING, Factor, damp, factorize
 from wq.engine.stages import Stage
 from wq.engine.statistics import Statistics
 from wq.errors import Refused
+from wq.ranks import Ranks
 from wq.scheme import Quantized
 from wq.source.checkpoint import Weights
 
@@ -27,13 +29,15 @@ class BlockResult:
 
 
 class StudentBlock:
-    def __init__(self, source: nn.Module, prefix: str, weights: Weights, grids: Mapping[str, Grid | None]) -> None:
+    def __init__(
+        self, source: nn.Module, prefix: str, weights: Weights, grids: Mapping[str, Grid | None], ranks: Ranks
+    ) -> None:
         """A layer whose grid is None is only observed."""
         self.module = copy.deepcopy(source, {id(tensor): tensor for tensor in source.parameters()})
         self.result = BlockResult()
-        self._prefix, self._weights, self._grids = prefix, weights, grids
+        self._prefix, self._weights, self._grids, self._ranks = prefix, weights, grids, ranks
 
-    def solve(self, stage: Stage, statistics: Statistics, fold: Fold | None) -> None:
+    def solve(self, stage: Stage, statistics: Statistics, fold: Fold | None, sensitivity: Sensitivity) -> None:
         names = [self._prefix + name for name in stage.layers]
         if not statistics.is_finite():
             raise Refused(f"the input of {names[0]} is NaN or infinite on the calibration text")
@@ -43,28 +47,26 @@ class StudentBlock:
             return
         # Read again, because the block's copy may have been rounded to the type of the products.
         parts = [self._weights.read(f"{name}.weight") for name in names]
-        rows = dict(zip(names, map(len, parts), strict=True))
+        rows = list(map(len, parts))
         weight = torch.cat(parts).to(hessian.device, torch.float32).add_(statistics.correction())
-        damp(hessian)
+        # The fewer the tokens, as for a rarely chosen expert, the nearer to treating all inputs alike.
+        damp(hessian, max(MEDIAN_DAMPING, len(hessian) / max(1, statistics.tokens)))
+        del statistics
         scales = self._fold(fold, choose_scales(weight, hessian, fold)) if fold else None
         if scales is not None:
             weight.mul_(scales)
             hessian.div_(scales).div_(scales[:, None])
 
         factors: dict[int, Factor] = {}
-        for grid, group in groupby(names, self._grids.__getitem__):
-            alike = list(group)
-            count = sum(rows[name] for name in alike)
-            stacked, weight = weight[:count], weight[count:]
-            if grid is None:
+        for name, part in zip(names, weight.split(rows), strict=True):
+            if (grid := self._grids[name]) is None:
                 continue
             if (size := grid.group_size(len(hessian))) not in factors:
                 factors[size] = factorize(hessian, size)
             if factors[size].extra_damping:
-                self.result.redamped += alike
-            solved = solve(stacked, factors[size], grid).split([rows[name] for name in alike])
-            for name, part in zip(alike, solved, strict=True):
-                self._adopt(name, part, scales)
+                self.result.redamped.append(name)
+            outputs = sensitivity.outputs(name.removeprefix(self._prefix))
+            self._adopt(name, solve_coupled(part, factors[size], grid, outputs, self._ranks), scales)
 
     def _adopt(self, name: str, solved: Quantized, scales: Tensor | None) -> None:
         """The running block is never folded, so that its activations stay comparable with the source's."""

@@ -19,6 +19,11 @@ class Swept(NamedTuple):
     codes: Tensor  # [rows, columns]
     errors: Tensor  # [rows, columns]: the weight less its quantized value
 
+    @classmethod
+    def empty(cls, rows: int, columns: int, device: torch.device | None = None) -> "Swept":
+        shapes = ((LANES, torch.float32), (1, torch.long), (columns, torch.uint8), (columns, torch.float32))
+        return cls(*(torch.empty(rows, width, dtype=dtype, device=device) for width, dtype in shapes))
+
 
 def sweep_tile(
     target: Tensor,
@@ -32,12 +37,7 @@ def sweep_tile(
 ) -> Swept:
     """Column j is rounded from target_j + Σ_{k<j} error_k feedback_kj, at a loss of costs_j × (that − its level)²."""
     rows, columns = target.shape
-    swept = Swept(
-        torch.empty(rows, LANES),
-        torch.empty(rows, 1, dtype=torch.long),
-        torch.empty(rows, columns, dtype=torch.uint8),
-        torch.empty(rows, columns),
-    )
+    swept = Swept.empty(rows, columns)
     shares = torch.nn.functional.pad(feedback.T.tril(-1), (0, -columns % STEP))
     inputs = (tensor.contiguous().cpu().numpy() for tensor in (target, weight, shares, costs, scales, offsets))
     threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)

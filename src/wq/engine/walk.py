@@ -3,70 +3,99 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from wq import memory
+from wq.engine.efforts import Effort
 from wq.engine.folding import Fold, find_fold
 from wq.engine.grids import Grid
-from wq.engine.passes import Pass, pausable
+from wq.engine.passes import Pass, pausable, side_by_side
+from wq.engine.sensitivity import Sensitivity
 from wq.engine.stages import Stage, trace_stages, watching
 from wq.engine.statistics import Moment, Statistics, mean_of
 from wq.engine.student import BlockResult, StudentBlock
 from wq.errors import Refused
-from wq.source.runner import Batch, Runner
+from wq.ranks import ALONE, Ranks
+from wq.source.activations import Stream, open_streams
+from wq.source.experts import rerouted, to_every_expert
+from wq.source.runner import Runner
 
-PAIRED_SHARE = 1 / 4
-FEWEST_PAIRED = 16
 PROBE_TOKENS = 8
+PAUSED_BYTES = 3 * 2**29  # on a CPU, unless the block is larger
+MOST_REPLAYS = 8
 
 
 class Walk:
     def __init__(
-        self, runner: Runner, windows: Tensor, students: Sequence[Mapping[str, Grid | None]], fold: bool = False
+        self,
+        runner: Runner,
+        windows: Tensor,
+        students: Sequence[Mapping[str, Grid | None]],
+        folder: Path,
+        effort: Effort,
+        fold: bool = False,
+        ranks: Ranks = ALONE,
+        fresh: bool = True,
     ) -> None:
         """Each student is one quantized model, given as the grids of the same layers. They share the source's pass."""
-        self.runner, self.students, self.fold = runner, students, fold
-        count = len(windows)
-        paired = (
-            torch.linspace(0, count - 1, min(count, max(round(count * PAIRED_SHARE), FEWEST_PAIRED))).round().long()
-        )
-        single = torch.ones(count, dtype=torch.bool).index_fill(0, paired, False)
-        halves = [(half, ids) for half in (0, 1) for ids in runner.split(windows[paired[half::2]])]
-        for_each_model = [ids for _ in range(1 + len(students)) for _, ids in halves]
-        batches = iter(runner.embed([windows[:1, :PROBE_TOKENS], *for_each_model, *runner.split(windows[single])]))
-        self._halves = [half for half, _ in halves]
-        self._probe = next(batches)
-        self._paired = [[next(batches) for _ in halves] for _ in range(1 + len(students))]  # the source's come first
-        self._singles = list(batches)
+        self.runner, self.students, self.effort, self.fold, self.ranks = runner, students, effort, fold, ranks
+        count, self._length = windows.shape
+        paired = torch.linspace(0, count - 1, effort.paired(count)).round().long()
+        single = torch.ones(count, dtype=torch.bool).index_fill(0, paired, False).nonzero()[:, 0]
+        split = partial(runner.split, length=self._length)
+        halves = [(half, numbers) for half in (0, 1) for numbers in split(ranks.share(paired[half::2]))]
+        numbers = [*(one for _, one in halves for _ in range(1 + len(students))), *split(ranks.share(single))]
+        batches = [(paired[:1], windows[:1, :PROBE_TOKENS]), *((one, windows[one]) for one in numbers)]
+        self._streams = open_streams(runner, batches, folder, fresh=fresh)
+        streams = iter(self._streams)
+        self._probe = next(streams)
+        # By batch: its half, and its stream in each model, the source first.
+        self._pairs = [(half, [next(streams) for _ in range(1 + len(students))]) for half, _ in halves]
+        self._singles = list(streams)
 
-    def quantize_block(self, index: int) -> list[BlockResult]:
+    def state(self, index: int) -> list[Path]:
+        """The files that a block starts from."""
+        return [stream.file(index) for stream in self._streams]
+
+    def quantize_block(self, index: int, sensitivity: Sensitivity) -> list[BlockResult]:
         """Blocks must come in order."""
         runner, prefix = self.runner, self.runner.skeleton.prefix(index)
         source = runner.block(index)
-        students = [StudentBlock(source, prefix, runner.weights, grids) for grids in self.students]
+        students = [StudentBlock(source, prefix, runner.weights, grids, self.ranks) for grids in self.students]
         layers = [name.removeprefix(prefix) for name in self.students[0] if name.startswith(prefix)]
         with runner.arithmetic.autocast():
-            probe = partial(runner.run, source, index, self._probe)
-            stages = trace_stages(source, layers, probe)
-            folds = {stage: find_fold(source, stage, probe) if self.fold else None for stage in stages}
-            self._probe.hidden = probe()
-            moments = {stage: Moment(_stacked(source, stage).shape[1], runner.arithmetic) for stage in stages}
-            with watching(source, {stage.layers[0]: moments[stage].add for stage in stages}):
-                for batch in self._singles:
-                    self._advance(source, index, batch)
-        self._solve_in_step(index, source, students, moments, folds)
-        if not all(batch.hidden.sum().isfinite() for batches in self._paired for batch in batches):
+            probe = partial(runner.run, source, index, self._probe.read(index))
+            with rerouted(source, to_every_expert):
+                stages = trace_stages(source, layers, probe)
+                folds = {stage: find_fold(source, stage, probe) if self.fold else None for stage in stages}
+            self._advance(source, index, self._probe)
+            emphases = {stage: sensitivity.emphases(stage.layers) for stage in stages}
+            moments = {stage: Moment(_columns(source, stage), runner.arithmetic) for stage in stages}
+
+            def add(stage: Stage, x: Tensor) -> None:
+                moments[stage].add(x, _of(emphases[stage], stream))
+
+            with watching(source, {stage.layers[0]: partial(add, stage) for stage in stages}):
+                for stream in self._singles:
+                    self._advance(source, index, stream)
+        self._solve_in_step(index, source, students, moments, folds, emphases, sensitivity)
+        outputs = (stream.read(index + 1).hidden for _, streams in self._pairs for stream in streams)
+        if not all(self.ranks.exchange(all(hidden.sum().isfinite() for hidden in outputs))):
             last = prefix + stages[-1].layers[0] if stages else prefix.rstrip(".")
             raise Refused(f"the output of {last} is NaN or infinite on the calibration text")
         return [student.result for student in students]
 
     def head_hessian(self) -> Tensor:
         """Of the output head's inputs, once every block is done."""
-        moment = Moment(self.runner.skeleton.model.get_output_embeddings().in_features, self.runner.arithmetic)
-        for x in self.runner.head_inputs([*self._paired[0], *self._singles]):
+        skeleton = self.runner.skeleton
+        moment = Moment(skeleton.model.get_output_embeddings().in_features, self.runner.arithmetic)
+        streams = [*(streams[0] for _, streams in self._pairs), *self._singles]
+        for x in self.runner.head_inputs(stream.read(len(skeleton.blocks)) for stream in streams):
             moment.add(x)
+        moment.add_up(self.ranks)
         return mean_of(moment)
 
     def _solve_in_step(
@@ -76,39 +105,64 @@ class Walk:
         students: list[StudentBlock],
         moments: dict[Stage, Moment],
         folds: dict[Stage, Fold | None],
+        emphases: dict[Stage, Tensor | None],
+        sensitivity: Sensitivity,
     ) -> None:
         arithmetic, stages = self.runner.arithmetic, list(moments)
         blocks = [source, *(student.module for student in students)]
-        passes = [  # by batch, then by model
-            [
-                Pass(partial(self._advance, block, index, batch), arithmetic)
-                for block, batch in zip(blocks, same, strict=True)
-            ]
-            for same in zip(*self._paired, strict=True)
-        ]
+
+        def start(streams: list[Stream]) -> list[Pass]:
+            runs = [partial(self._advance, block, index, one) for block, one in zip(blocks, streams, strict=True)]
+            return side_by_side(runs, arithmetic)
+
+        # Batches beyond these start afresh for each stage, which gives the same result in more time and no memory.
+        paused = [start(streams) for _, streams in self._pairs[: self._room_to_pause(source, stages)]]
         with ExitStack() as hooks:
             for block in blocks:
                 hooks.enter_context(pausable(block, stages))
             for stage in stages:
-                weight, single = _stacked(source, stage), moments.pop(stage)
-                statistics = [Statistics(weight, single, arithmetic) for _ in students]
-                for half, (source_pass, *student_passes) in zip(self._halves, passes, strict=True):
-                    exact = source_pass.run_until(stage)
-                    for student_pass, sums in zip(student_passes, statistics, strict=True):
+                weight = torch.cat([source.get_parameter(f"{name}.weight") for name in stage.layers])
+                moments[stage].add_up(self.ranks)
+                single, has_residual = moments.pop(stage), stage.residual is not None
+                statistics = [Statistics(weight, single, has_residual, arithmetic) for _ in students]
+                for position, (half, streams) in enumerate(self._pairs):
+                    passes = paused[position] if position < len(paused) else start(streams)
+                    exact, emphasis = passes[0].run_until(stage), _of(emphases[stage], streams[0])
+                    for student_pass, sums in zip(passes[1:], statistics, strict=True):
                         if (drifted := student_pass.run_until(stage)) and exact:
-                            sums.add_pair(half, exact.x, drifted.x, exact.residual_gap(drifted))
-                    if stage is stages[-1]:
-                        source_pass.run_until(None)  # at once, since a paused pass holds its widest activations
+                            sums.add_pair(half, exact.x, drifted.x, exact.residual_gap(drifted), emphasis)
+                    if position >= len(paused):
+                        for one in passes:
+                            one.abandon()
+                    elif stage is stages[-1]:
+                        passes[0].run_until(None)  # at once, since a paused pass holds its widest activations
                 memory.trim()
                 for student in students:
-                    student.solve(stage, statistics.pop(0), folds[stage])
-            for same in passes:
-                for one in same:
+                    statistics[0].add_up(self.ranks)
+                    student.solve(stage, statistics.pop(0), folds[stage], sensitivity)
+            for position, (_, streams) in enumerate(self._pairs):
+                for one in paused[position] if position < len(paused) else start(streams):
                     one.run_until(None)
 
-    def _advance(self, block: nn.Module, index: int, batch: Batch) -> None:
-        batch.hidden = self.runner.run(block, index, batch)
+    def _room_to_pause(self, block: nn.Module, stages: list[Stage]) -> int:
+        """In batches."""
+        if len(stages) > MOST_REPLAYS or not stages or not self._pairs:
+            return len(self._pairs)
+        arithmetic, widths = self.runner.arithmetic, [_columns(block, stage) for stage in stages]
+        tokens = len(self._pairs[0][1][0].windows) * self._length
+        each = tokens * (max(widths) + 6 * min(widths)) * arithmetic.activations.itemsize * (1 + len(self.students))
+        room = memory.available(arithmetic.device) // 4
+        if arithmetic.device.type == "cpu":
+            room = min(room, max(PAUSED_BYTES, 4 * sum(tensor.nbytes for tensor in block.parameters())))
+        return room // each
+
+    def _advance(self, block: nn.Module, index: int, stream: Stream) -> None:
+        stream.write(index + 1, self.runner.run(block, index, stream.read(index)))
 
 
-def _stacked(block: nn.Module, stage: Stage) -> Tensor:
-    return torch.cat([block.get_parameter(f"{name}.weight") for name in stage.layers])
+def _columns(block: nn.Module, stage: Stage) -> int:
+    return block.get_parameter(f"{stage.layers[0]}.weight").shape[1]
+
+
+def _of(emphases: Tensor | None, stream: Stream) -> Tensor | None:
+    return None if emphases is None else emphases[stream.windows].flatten()

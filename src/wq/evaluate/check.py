@@ -14,6 +14,7 @@ from wq import memory
 from wq.calibration.windows import held_out_windows, window_length
 from wq.engine.grids import IntegerGrid
 from wq.errors import GateFailed, Refused, first_line
+from wq.evaluate.probe import InspectedLayers, ProbedRunner, SwappedBlock
 from wq.evaluate.quality import compare
 from wq.evaluate.stock import DecodedWeights
 from wq.machine import faithful_arithmetic
@@ -25,6 +26,8 @@ from wq.source.runner import Runner
 
 WINDOWS, WINDOW_LENGTH = 8, 256
 WORSE_THAN_PLAIN = 2
+SUSPECT_BLOCK = 1.5  # its own error, over plain rounding's
+FAULTY_BLOCK = 1.1  # the model's KL, over that with plain rounding in the block's place
 NOISE = {torch.bfloat16: 1e-3, torch.float32: 1e-5}  # KL that the arithmetic's own rounding can cause
 LOAD_WHOLE_BELOW = 10**9  # parameters; a larger model is only built on the meta device
 
@@ -53,7 +56,9 @@ def check_checkpoint(
         unexpected = artifact.checkpoint.keys.keys() - decoded.shapes.keys()
         carried = source.checkpoint.keys.keys() - source.skeleton.stored_shapes.keys()
         wrong = sorted(unexpected ^ carried)
-        if not wrong and source.skeleton.parameter_count < LOAD_WHOLE_BELOW:
+        if not wrong and source.skeleton.parameter_count < min(
+            LOAD_WHOLE_BELOW, memory.available(torch.device("cpu")) // 8
+        ):
             wrong = decoded.load_whole(loader)
     except (OSError, MemoryError):
         raise
@@ -70,17 +75,31 @@ def check_checkpoint(
         return IntegerGrid(scheme).round_plainly(weight.to(device)).decode()
 
     changes = {f"{name}.weight": partial(round_plainly, scheme) for name, scheme in schemes.items()}
-    return measure(source, decoded, ChangedWeights(source.checkpoint, changes), windows, device)
+    inspected = InspectedLayers(decoded, source.checkpoint, schemes)
+    return measure(source, inspected, ChangedWeights(source.checkpoint, changes), windows, device)
 
 
 def measure(source: Model, artifact: Weights, plain: Weights, windows: Tensor, device: torch.device) -> dict[str, Any]:
     arithmetic = faithful_arithmetic(device, source.dtype)
-    reference, *others = (Runner(source.skeleton, one, arithmetic) for one in (source.checkpoint, artifact, plain))
+    reference = ProbedRunner(Runner(source.skeleton, source.checkpoint, arithmetic), windows)
+    others = [ProbedRunner(Runner(source.skeleton, one, arithmetic), windows, reference) for one in (artifact, plain)]
     others[-1].same_head_as = reference
     measured, yardstick = (quality.summary() for quality in compare(reference, others, windows, "Checking"))
     if math.isnan(measured["source_ppl"]):
         raise Refused(f"{source.name} itself gives NaN on ordinary text; the source model is broken")
-    return judge(measured, yardstick["kl"], NOISE[arithmetic.activations], windows[:, 1:].numel())
+    account = judge(measured, yardstick["kl"], noise := NOISE[arithmetic.activations], windows[:, 1:].numel())
+
+    # A sound block can look bad alone, since it also undoes the errors of those before it. Only a trial convicts it.
+    ratios = [others[0].error(index) / (others[1].error(index) + 1e-30) for index in range(len(source.skeleton.blocks))]
+    if max(ratios) > SUSPECT_BLOCK and measured["kl"] > noise:
+        prefix = source.skeleton.prefix(ratios.index(max(ratios)))
+        swapped = Runner(source.skeleton, SwappedBlock(artifact, plain, prefix), arithmetic)
+        kl = compare(reference, [swapped], windows, "Checking one block")[0].summary()["kl"]
+        if measured["kl"] > noise + FAULTY_BLOCK * kl:
+            raise GateFailed(
+                f"{prefix.rstrip('.')} is faulty: rounding it plainly lowers the KL from {measured['kl']:.4g} to {kl:.4g}"
+            )
+    return account
 
 
 def judge(measured: Mapping[str, float], plain_kl: float | None, noise: float, tokens: int) -> dict[str, Any]:

@@ -100,7 +100,7 @@ def compare(
 
 def last_hidden(runner: Runner, ids: Tensor, step: Callable[[], None] = lambda: None) -> Tensor:
     """The last block's output [windows, tokens - 1, width], at each position that has a next token."""
-    batches = runner.embed(runner.split(ids))
+    batches = list(runner.embed(runner.split(ids)))
     for index in range(len(runner.skeleton.blocks)):
         runner.advance(index, batches)
         step()

@@ -1,13 +1,14 @@
 """A saved checkpoint as its stock loader sees it. None of wq's packing code is used here."""
 
 import copy
+import io
 import os
+from contextlib import AbstractContextManager, redirect_stderr
+from functools import partial
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 from transformers.quantizers.auto import AutoQuantizationConfig, get_hf_quantizer
 
 from wq.errors import Refused
@@ -15,7 +16,9 @@ from wq.formats import FORMATS
 from wq.formats.base import StoredLayer
 from wq.inspection import format_name
 from wq.source.checkpoint import Weights
+from wq.source.experts import unfuse_experts
 from wq.source.model import Model
+from wq.source.skeleton import auto_class
 
 # Without this, GPT-QModel fails to start on a host with one or two cores.
 os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")
@@ -60,20 +63,21 @@ class DecodedWeights:
             return []
         if loader == "transformers-cuda" and not torch.cuda.is_available():
             return []
-        transformers.logging.disable_progress_bar()
-        _, report = AutoModelForCausalLM.from_pretrained(
-            folder,
-            config=self._loading_config(),
-            device_map="cpu" if loader == "transformers" else "cuda",
-            output_loading_info=True,
-            trust_remote_code=trust,
-        )
+        with _without_bars():
+            _, report = auto_class(self.model.config).from_pretrained(
+                folder,
+                config=self._loading_config(),
+                device_map="cuda" if loader == "transformers-cuda" else "cpu",
+                output_loading_info=True,
+                trust_remote_code=trust,
+            )
         return [*report["missing_keys"], *map(str, report["mismatched_keys"])]
 
     def _build_stock_model(self) -> tuple[Any, Any]:
         quantizer, config, device_map = get_hf_quantizer(self._loading_config(), None, {"": "cpu"}, True, {})
-        with torch.device("meta"):
-            stock = AutoModelForCausalLM.from_config(config, trust_remote_code=self.model.trust_remote_code)
+        with torch.device("meta"), _without_bars():
+            stock = auto_class(config).from_config(config, trust_remote_code=self.model.trust_remote_code)
+            unfuse_experts(stock, partial(torch.nn.Linear, bias=False))  # as the files have them
             quantizer.preprocess_model(stock, self.model.dtype, device_map=device_map, checkpoint_files=None)
         return stock, quantizer.quantization_config
 
@@ -91,6 +95,10 @@ class DecodedWeights:
         config = copy.deepcopy(self.model.config)
         config.quantization_config = {**(self.model.quantization or {}), **self.format.loading_options}
         return config
+
+
+def _without_bars() -> AbstractContextManager[object]:
+    return redirect_stderr(io.StringIO())
 
 
 def dense_weights(model: Model) -> Weights:

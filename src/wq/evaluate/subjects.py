@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from wq.errors import Refused
@@ -42,7 +41,7 @@ class GgufWeights:
         )
         if placement is None or not self._file.can_decode(placement.name):
             raise Refused(f"{self._file.path.name} has no tensor that wq can read as {name} of {self._baseline.name}")
-        stored = torch.from_numpy(self._file.decode(placement.name))
+        stored = placement.decode(self._file)
         if original.ndim > 1:
             return stored if placement.is_in_order else stored[placement.order.argsort()]
         # The converter adds 1 to norms that multiply by 1 + weight, and reorders a bias along with its rows.

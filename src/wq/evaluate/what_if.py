@@ -50,7 +50,7 @@ def simulate(
 
 def _hessians(runner: Runner, windows: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
     skeleton = runner.skeleton
-    batches = runner.embed(runner.split(windows))
+    batches = list(runner.embed(runner.split(windows)))
     for index in progress.track(range(len(skeleton.blocks)), "Simulating"):
         block, prefix = runner.block(index), skeleton.prefix(index)
         columns = {layer.name.removeprefix(prefix): layer.columns for layer in skeleton.layers if layer.block == index}

@@ -9,6 +9,9 @@ from torch import Tensor
 from wq.formats.base import Format, StoredLayer
 from wq.formats.bits import pack_rows
 from wq.scheme import PER_ROW, Quantized, Scheme
+from wq.source.architectures import IN_EXPERT
+
+ALL_EXPERTS = r"re:.*\.experts\.\d+\.\w+$"
 
 
 class CompressedTensorsFormat(Format):
@@ -28,6 +31,8 @@ class CompressedTensorsFormat(Format):
         return tensors
 
     def config(self, schemes: Mapping[str, Scheme], untouched: Sequence[str], ignored: Sequence[str]) -> dict[str, Any]:
+        # transformers finds the experts' scheme by such a pattern.
+        schemes = {ALL_EXPERTS if IN_EXPERT.match(name) else name: scheme for name, scheme in schemes.items()}
         distinct = list(dict.fromkeys(schemes.values()))
         groups = {
             f"group_{index}": {

@@ -35,6 +35,7 @@ class TensorEntry:
 class Header:
     metadata: dict[str, Any]
     tensors: dict[str, TensorEntry]
+    end: int  # in the file, before the padding
 
     @property
     def context_length(self) -> int | None:
@@ -82,7 +83,7 @@ def parse_header(file: BinaryIO, name: str, file_size: int) -> Header:
     }
     if cut := next((key for key, entry in tensors.items() if entry.start + entry.size > file_size), None):
         raise Refused(f"{name} is cut short: it ends before {cut} does")
-    return Header(metadata, tensors)
+    return Header(metadata, tensors, file.tell())
 
 
 class GgufFile:

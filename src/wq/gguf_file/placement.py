@@ -1,15 +1,18 @@
 """Where a model's tensors lie in a GGUF file. The converter renames them, and reorders the rows of some."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 
 import torch
-from gguf import TENSOR_NAMES, TensorNameMap
+from gguf import MODEL_ARCH_NAMES, MODEL_TENSORS, TENSOR_NAMES, TensorNameMap
 from torch import Tensor
 
 from wq.gguf_file.header import GgufFile
+from wq.source.architectures import IN_EXPERT
 
+EXPERT_LAYERS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 SAMPLE_ROWS = 256
 ROWS_PER_CHUNK = 4096
 
@@ -18,6 +21,16 @@ ROWS_PER_CHUNK = 4096
 class Placement:
     name: str
     order: Tensor  # [rows]: the model's row that each of the file's is
+    expert: int = 0  # the file stacks a block's experts in one tensor
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.expert * len(self.order), (self.expert + 1) * len(self.order))
+
+    def decode(self, file: GgufFile, start: int = 0, count: int | None = None) -> Tensor:
+        """Some of its rows, in the file's order."""
+        rows = range(self.rows.start, self.rows.stop)[start:][:count]
+        return torch.from_numpy(file.decode(self.name, slice(rows.start, rows.stop)))
 
     @property
     def is_in_order(self) -> bool:
@@ -27,7 +40,7 @@ class Placement:
         """Up to the rounding to 16 bits."""
         for start in range(0, len(weight), ROWS_PER_CHUNK):
             rows = slice(start, start + ROWS_PER_CHUNK)
-            stored = torch.from_numpy(file.decode(self.name, rows))
+            stored = self.decode(file, start, ROWS_PER_CHUNK)
             if not torch.allclose(stored, weight[self.order[rows]].float(), rtol=2**-7, atol=1e-7):
                 return False
         return True
@@ -39,19 +52,34 @@ def place(file: GgufFile, name: str, weight: Tensor, head_size: int) -> Placemen
     orders = [torch.arange(len(rows))]
     if re.search(r"\.[qk]_proj\.weight$", name) and head_size % 2 == 0 and len(rows) % head_size == 0:
         orders.append(orders[0].view(-1, 2, head_size // 2).mT.flatten())  # rotary pairs: from halves to neighbours
-    shape = tuple(weight.shape)
-    found = [key for key in _file_names(name) if key in file.tensors and file.tensors[key].shape == shape]
+    expert = IN_EXPERT.match(name.removesuffix(".weight"))
+    shapes = {key: file.tensors[key].shape for key in _file_names(name) if key in file.tensors}
+    found = [key for key, shape in shapes.items() if shape[bool(expert) :] == weight.shape]
 
     def distance(placement: Placement) -> float:
-        stored = torch.from_numpy(file.decode(placement.name, slice(SAMPLE_ROWS)))
+        stored = placement.decode(file, 0, SAMPLE_ROWS)
         return float((stored - rows[placement.order[:SAMPLE_ROWS]].float()).norm())
 
-    placements = [Placement(key, order) for key in found for order in orders]
+    placements = [Placement(key, order, int(expert[2]) if expert else 0) for key in found for order in orders]
     return min(placements, key=distance) if len(placements) > 1 else next(iter(placements), None)
+
+
+def file_shapes(shapes: Mapping[str, tuple[int, ...]], architecture: str) -> dict[str, tuple[int, ...]]:
+    """The tensors that the converter would make of a model's, as far as their names say."""
+    kinds = next((MODEL_TENSORS[key] for key, name in MODEL_ARCH_NAMES.items() if name == architecture), TENSOR_NAMES)
+    known, made = {TENSOR_NAMES[kind] for kind in kinds}, {}
+    for name, shape in shapes.items():
+        fitting = (key for key in _file_names(name) if re.sub(r"\.\d+\.", ".{bid}.", key).rpartition(".")[0] in known)
+        if key := next(fitting, None):
+            expert = IN_EXPERT.match(name.removesuffix(".weight"))
+            made[key] = (int(expert[2]) + 1, *shape) if expert else shape
+    return made
 
 
 def _file_names(name: str) -> list[str]:
     module, _, part = name.rpartition(".")
+    if expert := IN_EXPERT.match(module):
+        module = f"{expert[1]}.{EXPERT_LAYERS.get(expert[3], expert[3])}"
     block = re.search(r"\.(\d+)\.", module)
     pattern = re.sub(r"\.\d+\.", ".{bid}.", module.replace("language_model.", ""), count=1)
     return [f"{found.format(bid=block and block[1])}.{part}" for found in _names().get(pattern, [])]

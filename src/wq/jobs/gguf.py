@@ -9,35 +9,36 @@ from typing import Any
 import numpy as np
 import torch
 
-from wq import memory
-from wq.backends.native_gguf import Solved, solve_files
+from wq import memory, runtimes
+from wq.backends.native_gguf import GgufSolver, Solved
 from wq.errors import GateFailed, Refused
 from wq.evaluate.check import check_windows
 from wq.evaluate.gguf_check import Reference, check_conversion, check_gguf
-from wq.gguf_file.header import GgufFile
+from wq.forecast import Work
+from wq.gguf_file.header import FLOAT_TYPES, GgufFile
 from wq.gguf_file.imatrix import write_imatrix
 from wq.hashing import hash_file
-from wq.jobs import Job
+from wq.jobs import Job, gguf_sizes
 from wq.jobs.gguf_source import ConvertedSource, ModelSource
 from wq.llama import quantize as llama_quantize
 from wq.llama.ollama import modelfile
 from wq.llama.programs import LlamaCpp, find_llama_cpp, given_llama_cpp
 from wq.llama.source import PIN
 from wq.llama.vocabulary import check_vocabulary, needed_metadata
-from wq.recipe import Options, Recipe
+from wq.recipe import Gguf, Options, Recipe
 from wq.record import Record
 
 
 class GgufJob(Job):
+    settings: Gguf
+
     def __init__(self, recipe: Recipe, options: Options, device: torch.device) -> None:
         self.settings = settings = recipe.gguf
-        self.device, self.max_kl = device, settings.max_kl
+        self.device = device
         self.imatrix = Path(settings.imatrix).expanduser() if settings.imatrix else None
         is_gguf = recipe.model.lower().endswith(".gguf")
-        self._require_consistent(is_gguf)
-        if is_gguf and recipe.adapter:
-            raise Refused("an adapter can only be merged into a Hugging Face model, not into a GGUF")
         wanted = None if self.imatrix or recipe.calibration.data.lower() == "none" else recipe.calibration
+        _require_consistent(recipe, is_gguf, wanted is not None)
         self.source = ConvertedSource(recipe.model, wanted) if is_gguf else ModelSource(recipe, options, wanted)
         self.calibrated = wanted is not None
         self._llama_folder = options.llama_cpp
@@ -45,6 +46,12 @@ class GgufJob(Job):
         llama_quantize.require_known_types(given, settings, self.calibrated or bool(self.imatrix))
         self.types = self._name_outputs()
         self.outputs = list(self.types)
+        self.model, self.windows = self.source.model, self.source.windows.ids if self.source.windows else None
+        shape, native = () if self.windows is None else tuple(self.windows.shape), settings.backend == "native"
+        sizing = bool(settings.target_size)
+        self.work = (
+            Work(self.model, shape, settings.effort, device, native, len(self.types), sizing) if self.model else None
+        )
 
     @cached_property
     def llama(self) -> LlamaCpp:
@@ -58,11 +65,30 @@ class GgufJob(Job):
         imatrix = self.imatrix and hash_file(self.imatrix)
         return [self.source.fingerprint(), imatrix, self._deciding(output)]
 
-    def disk_needed(self) -> int:
-        """The 16-bit file, and each output twice: llama.cpp's bytes, and those that replace them."""
-        bits = sum(nominal_bits(kind) for kind in self.types.values())
-        copies = 2 if self.settings.backend == "native" else 1
-        return self.source.disk_needed() + self.source.weight_count * copies * bits // 8
+    def disk_needed(self) -> tuple[int, int]:
+        """The work is the 16-bit file, and the bytes that replace llama.cpp's."""
+        outputs = self.source.weight_count * sum(nominal_bits(kind) for kind in self.types.values()) // 8
+        solving = outputs + self.work.activation_bytes if self.work and self.work.native else 0
+        return outputs, self.source.disk_needed() + solving
+
+    def preview(self, work: Path) -> dict[Path, dict[str, Any]]:
+        source, previews = GgufFile(self.source.as_hollow_gguf(work)), {}
+        for path, plan in self._plan_types(source, self.outputs, self._planning_imatrix(source, work)).items():
+            matrices = {name: kind for name, kind in plan.tensors.items() if len(source.tensors[name].shape) > 1}
+            quantized = {name: kind for name, kind in matrices.items() if kind not in FLOAT_TYPES}
+            size, types = gguf_sizes.file_size(source, plan.tensors), dict(Counter(quantized.values()))
+            if self.settings.target_size:
+                budget, _ = gguf_sizes.budget(source, plan.tensors, {name: [] for name in quantized}, self.settings)
+                size, types = budget.expected_size, {"chosen by --target-size": len(quantized)}
+            previews[path] = {
+                "format": "gguf",
+                "bytes": size,
+                "source_bytes": self.source.size(),
+                "types": types,
+                "unquantized": [name for name in matrices if name not in quantized],
+                "fallbacks": [] if self.settings.target_size else plan.fallbacks,
+            }
+        return previews
 
     def gate(self, record: Record) -> None:
         super().gate(record)
@@ -72,7 +98,7 @@ class GgufJob(Job):
     def companions(self, output: Path) -> dict[Path, str]:
         return (
             {output.with_suffix(".Modelfile"): modelfile(output.name, self.source.model)}
-            if self.settings.ollama
+            if self.settings.ollama or self.settings.runtime == "ollama"
             else {}
         )
 
@@ -80,11 +106,15 @@ class GgufJob(Job):
         llama, settings, model = self.llama, self.settings, self.source.model
         source = GgufFile(self.source.as_gguf(work))
         imatrix = self._planning_imatrix(source, work)
-        plans = {
-            path: llama_quantize.plan_types(llama, source.path, self.types[path], settings, imatrix) for path in staged
-        }
-        if settings.strict and (fallbacks := [entry for plan in plans.values() for entry in plan.fallbacks]):
-            raise _strict_failure(fallbacks)
+        plans = self._plan_types(source, list(staged), imatrix)
+        solver = GgufSolver(model, source, work, self.device) if model and settings.backend == "native" else None
+        if settings.target_size:
+            assert solver and model and self.windows is not None
+            ((path, plan),) = plans.items()
+            budget, names = gguf_sizes.budget(source, plan.tensors, solver.modules_by_tensor(), settings)
+            chosen = budget.spend(model, self.windows, work, self.device)
+            settings = gguf_sizes.with_types(settings, dict(zip(names, chosen, strict=True)))
+            plans[path] = llama_quantize.plan_types(llama, source.path, self.types[path], settings, imatrix)
         if model:
             metadata = needed_metadata(llama, model, source, work)
             reference = Reference.of_model(llama, model, check_windows(model), self.device, work / "reference")
@@ -93,22 +123,22 @@ class GgufJob(Job):
             metadata, reference = [], Reference.of_gguf(llama, source, work / "reference")
         memory.release()
 
-        solved: dict[Path, Solved] = {}
-        if model and settings.backend == "native":
-            solved = {path: Solved(plans[path].tensors, work / self.types[path]) for path in staged}
-            windows = self.source.windows
-            solve_files(model, source, list(solved.values()), windows.ids if windows else None, self.device)
+        solved = {path: Solved(plans[path].tensors) for path in staged}
+        if solver:
+            solver.solve(list(solved.values()), self.windows, settings.effort)
+            if imatrix:
+                self._write_imatrix(imatrix, source, solver.importance)
             memory.release()
         elif imatrix and self.calibrated:
             self.source.measure_imatrix(llama, source.path, imatrix)
 
         records = {}
         for path, staged_path in staged.items():
-            if imatrix and path in solved:
-                self._write_imatrix(imatrix, source, solved[path].importance)
             llama_quantize.quantize(llama, source.path, staged_path, self.types[path], settings, imatrix, metadata)
+            if settings.target_size:
+                self.require_size(staged_path.stat().st_size, budget.target)
             plain_kl = None
-            if path in solved and solved[path].names:
+            if solved[path].parts:
                 plain_kl = reference.measure(staged_path, "Measuring llama.cpp's own rounding")["kl"]
                 solved[path].write_into(staged_path)
             file = GgufFile(staged_path)
@@ -119,27 +149,32 @@ class GgufJob(Job):
                 "loader": "llama.cpp",
                 **self.source.record("gguf", self._deciding(path)),
                 "weights": self._account(file, plans[path]),
-                "backend": {"native_tensors": len(solved[path].names) if path in solved else 0},
+                "backend": {"native_tensors": len({placement.name for placement, _, _ in solved[path].parts})},
                 "check": check_gguf(reference, file, source, plain_kl),
                 "versions": {"llama.cpp": llama.version, **({"converter": PIN["commit"]} if model else {})},
             }
             self.gate(records[path])
         return records
 
-    def _require_consistent(self, source_is_gguf: bool) -> None:
-        if self.settings.fold:
-            raise Refused("--fold is not for GGUF, whose tensors must stay the converter's; use wq awq")
-        if self.settings.backend == "native" and source_is_gguf:
-            raise Refused("the native backend needs the Hugging Face model; for a GGUF source use --backend llama.cpp")
-        if self.imatrix and self.settings.backend == "native":
-            raise Refused("the native backend measures more than an importance matrix holds; use --backend llama.cpp")
-        if self.imatrix and not self.imatrix.is_file():
-            raise Refused(f"{self.imatrix}: no such file")
+    def _plan_types(
+        self, source: GgufFile, outputs: list[Path], imatrix: Path | None
+    ) -> dict[Path, llama_quantize.TypePlan]:
+        settings = self.settings
+        plans = {
+            path: llama_quantize.plan_types(self.llama, source.path, self.types[path], settings, imatrix)
+            for path in outputs
+        }
+        fallbacks = [entry for plan in plans.values() for entry in plan.fallbacks]
+        if settings.strict and fallbacks and not settings.target_size:
+            raise _strict_failure(fallbacks)
+        return plans
 
     def _name_outputs(self) -> dict[Path, str]:
         types, given = list(dict.fromkeys(self.settings.type)), Path(self.settings.output or ".")
         if given.suffix.lower() != ".gguf":
-            return {given / f"{self.source.short_name}-{kind}.gguf": kind for kind in types}
+            return {
+                given / f"{self.source.short_name}-{self.settings.target_size or kind}.gguf": kind for kind in types
+            }
         if len(types) > 1:
             raise Refused(f"with several types, -o is a folder, and {given} is named like a file")
         return {given: types[0]}
@@ -172,6 +207,26 @@ class GgufJob(Job):
             "tensors_by_type": dict(Counter(entry.type for entry in tensors).most_common()),
             "fallbacks": plan.fallbacks,
         }
+
+
+def _require_consistent(recipe: Recipe, source_is_gguf: bool, calibrated: bool) -> None:
+    settings, native = recipe.gguf, recipe.gguf.backend == "native"
+    tuning = "--target-size" if settings.target_size else f"--effort {settings.effort}" * (settings.effort != "fast")
+    runtime = runtimes.NAMES.get(settings.runtime or "llama.cpp", "")
+    objections = {
+        "--fold is not for GGUF, whose tensors must stay the converter's; use wq awq": settings.fold,
+        "the native backend needs the Hugging Face model; for a GGUF source use --backend llama.cpp": native
+        and source_is_gguf,
+        "the native backend measures more than an importance matrix holds; use --backend llama.cpp": native
+        and settings.imatrix,
+        f"{settings.imatrix}: no such file": settings.imatrix and not Path(settings.imatrix).expanduser().is_file(),
+        "an adapter can only be merged into a Hugging Face model, not into a GGUF": source_is_gguf and recipe.adapter,
+        f"{tuning} needs the native backend, and calibration": tuning and not (native and calibrated),
+        "--target-size makes one file, so give at most one --type": settings.target_size and settings.type[1:],
+        f"{runtime} would not take a GGUF: {(why := runtimes.verdicts('gguf')[runtime])}; use wq gptq or wq awq": why,
+    }
+    if objection := next((text for text, applies in objections.items() if applies), None):
+        raise Refused(objection)
 
 
 def nominal_bits(file_type: str) -> int:

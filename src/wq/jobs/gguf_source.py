@@ -14,6 +14,8 @@ from wq.calibration.windows import (
 )
 from wq.errors import Refused
 from wq.gguf_file.header import FLOAT_TYPES, GgufFile
+from wq.gguf_file.hollow import add_hollow_tensors
+from wq.gguf_file.placement import file_shapes
 from wq.hashing import hash_file, hash_json
 from wq.llama.convert import convert
 from wq.llama.programs import LlamaCpp
@@ -21,7 +23,6 @@ from wq.llama.quantize import measure_imatrix
 from wq.recipe import Calibration, Options, Recipe
 from wq.record import resolved_recipe
 from wq.source.model import open_source
-from wq.source.view import needs_rewriting
 
 CHARACTERS_PER_TOKEN = 5  # more than most text has, so that llama.cpp finds all the tokens that were asked for
 
@@ -42,14 +43,25 @@ class ModelSource:
         return [self.model.fingerprint(), self.windows and self.windows.fingerprint()]
 
     def size(self) -> int:
-        return self.model.checkpoint.files.size
+        return self.model.outline.files.size
 
     def disk_needed(self) -> int:
-        return 2 * self.weight_count + (self.size() if needs_rewriting(self.model) else 0)
+        rewritten = self.model.adapter or not self.model.repository.weight_files[0].endswith(".safetensors")
+        return self.weight_count * (2 + (self.model.dtype.itemsize if rewritten else 0))
 
     def as_gguf(self, work: Path) -> Path:
         self.model.checkpoint.require_finite()
         return convert(self.model, work)
+
+    def as_hollow_gguf(self, work: Path) -> Path:
+        path, skeleton = convert(self.model, work, with_weights=False), self.model.skeleton
+        stored = {
+            name: tuple(tensor.shape)
+            for name, tensor in skeleton.model.state_dict().items()
+            if name not in skeleton.tied
+        }
+        add_hollow_tensors(path, file_shapes(stored, GgufFile(path).header.metadata["general.architecture"]))
+        return path
 
     def measure_imatrix(self, llama: LlamaCpp, source: Path, output: Path) -> None:
         assert self.windows
@@ -106,6 +118,8 @@ class ConvertedSource:
 
     def as_gguf(self, work: Path) -> Path:
         return self.path
+
+    as_hollow_gguf = as_gguf
 
     def measure_imatrix(self, llama: LlamaCpp, source: Path, output: Path) -> None:
         self._tokens_used = measure_imatrix(llama, source, self._text, self._count, self._length, output)

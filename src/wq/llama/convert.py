@@ -22,11 +22,12 @@ REFUSALS = {
 }
 
 
-def convert(model: Model, work: Path) -> Path:
-    view, output = prepare_view(model, work), work / "source.gguf"
+def convert(model: Model, work: Path, with_weights: bool = True) -> Path:
+    view, output = prepare_view(model, work, with_weights), work / "source.gguf"
     # Any other checkpoint may hold values that are too small for float16, but none that are too large.
     outtype = "bf16" if model.dtype == torch.bfloat16 else "f16"
     command = [sys.executable, source_tree() / "convert_hf_to_gguf.py", view, "--outfile", output, "--outtype", outtype]
+    command += [] if with_weights else ["--vocab-only"]
     # Its own gguf-py, not PyPI's. Offline, because for some architectures it would trust code from the Hub.
     environment = {"PYTHONPATH": str(source_tree() / "gguf-py"), "HF_HUB_OFFLINE": "1"}
     fraction = children.counted(r"Writing: +(\d+)%", 100)

@@ -1,10 +1,16 @@
 """What differs between architectures and cannot be seen by running them."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 # Servers run each of these sets as one layer, so its members must be quantized alike.
-FUSED_LAYERS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"))
+FUSED_LAYERS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"), ("in_proj_qkv", "in_proj_z"))
+# Routers, and linear attention's gates: tiny, and each output is a decision.
+SPARED_LAYERS = re.compile(r"\.(gate|router(\.\w+)?|shared_expert_gate|in_proj_a|in_proj_b|in_proj_ba)$")
+IN_EXPERT = re.compile(r"^(.*\bexperts)\.(\d+)\.(\w+)$")  # a layer's name: its experts, which one, and its own
+# Tensor parallelism divides the inputs of these among the GPUs, and the outputs of the others.
+SPLIT_BY_INPUTS = ("o_proj", "out_proj", "down_proj", "w2", "fc2", "c_proj", "dense", "dense_4h_to_h")
 
 
 @dataclass(frozen=True)
@@ -20,7 +26,10 @@ class Architecture:
 
 # For these, AWQ's loaders insert a scaled activation that the model does not have.
 NO_AWQ = dict.fromkeys(("awq", "llm-awq"))
-FOLDING = ("llama", "mistral", "qwen2", "qwen3", "qwen3_5_text", "gemma", "gemma2", "gemma3_text", "phi3", "opt")
+FOLDING = (
+    "llama", "mistral", "qwen2", "qwen3", "qwen3_5", "qwen3_5_text", "gemma", "gemma2", "gemma3", "gemma3_text", "phi3",
+    "opt", "mixtral", "qwen3_moe",
+)  # fmt: skip
 
 ARCHITECTURES = {
     **dict.fromkeys(FOLDING, Architecture(folds=True)),
@@ -31,5 +40,7 @@ ARCHITECTURES = {
 }
 
 
-def architecture_of(model_type: str) -> Architecture:
-    return ARCHITECTURES.get(model_type, Architecture())
+def architecture_of(model_type: str, has_experts: bool = False) -> Architecture:
+    found = ARCHITECTURES.get(model_type, Architecture())
+    # transformers fuses experts as it loads them, and only its compressed-tensors loader decodes them first.
+    return replace(found, loaders=dict.fromkeys(("gptq", "awq", "llm-awq", "torchao"))) if has_experts else found

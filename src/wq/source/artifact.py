@@ -56,6 +56,11 @@ class Artifact:
         return table, size
 
 
+def stored_size(entry: dict) -> int:
+    """Of an entry in a safetensors header."""
+    return entry["data_offsets"][1] - entry["data_offsets"][0]
+
+
 def locate(name: str) -> Artifact:
     path = Path(name).expanduser()
     if path.is_file():

@@ -1,7 +1,7 @@
 """A checkpoint's tensors under the names that the model gives them."""
 
 import re
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -27,18 +27,30 @@ class Checkpoint:
         self.skeleton = skeleton
         self.keys: dict[str, str] = {}  # name in the model -> key in the files
         self.stale: list[str] = []
+        self._unprefixed: set[str] = set()
         model = skeleton.model
         renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
         modules = {name for name, _ in model.named_modules()}
+        for key in list(files.shapes):
+            self._split_if_fused(key, rename_source_key(key, renamings, [])[0])
         for key in files.shapes:
             name, _ = rename_source_key(key, renamings, [])
             # A checkpoint saved from the model without its head has no prefix.
             if name not in skeleton.stored_shapes and f"{model.base_model_prefix}.{name}".rpartition(".")[0] in modules:
-                name = f"{model.base_model_prefix}.{name}"
+                self._unprefixed.add(name := f"{model.base_model_prefix}.{name}")
             if name not in skeleton.stored_shapes and STALE_BUFFER.search(name):
                 self.stale.append(key)
             else:
                 self.keys[name] = key
+
+    def _split_if_fused(self, key: str, name: str) -> None:
+        """Some checkpoints hold all of a block's experts in two tensors, as transformers does."""
+        module, _, part = name.rpartition(".")
+        experts: Any = self.skeleton.experts.get(module)
+        if experts and part in ("gate_up_proj", "down_proj") and len(self.files.shapes[key]) == 3:
+            leaves = experts[0].names[:2] if part == "gate_up_proj" else experts[0].names[2:]
+            prefix = key.removesuffix(part)
+            self.files.split(key, [[f"{prefix}{one}.{leaf}.weight" for leaf in leaves] for one in range(len(experts))])
 
     def read(self, name: str) -> Tensor:
         tensor = self.read_stored(name)
@@ -55,7 +67,7 @@ class Checkpoint:
 
     def saved_key(self, name: str) -> str:
         """The key to save a tensor under: the source's, which servers know, with the prefix if that was left out."""
-        return name if name.endswith(f".{self.keys[name]}") else self.keys[name]
+        return name if name in self._unprefixed else self.keys[name]
 
     def redundant_twins(self) -> list[str]:
         """Pickled checkpoints hold a tied tensor under both of its names."""

@@ -1,18 +1,23 @@
 """A model to quantize or to measure: its config and tokenizer at once, its weights on demand."""
 
+import math
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from wq.errors import Refused, first_line
 from wq.hashing import hash_file
 from wq.recipe import Options, Recipe
 from wq.source.adapter import MergedCheckpoint
-from wq.source.architectures import architecture_of
+from wq.source.architectures import Architecture, architecture_of
+from wq.source.artifact import Artifact, stored_size
 from wq.source.checkpoint import Checkpoint
 from wq.source.repository import ADAPTER_CONFIG, SIDE_FILES, Repository, open_repository
 from wq.source.skeleton import Skeleton
@@ -36,7 +41,10 @@ class Model:
             self.config = AutoConfig.from_pretrained(repository.folder, trust_remote_code=trust_remote_code)
         except Exception as error:
             raise Refused(f"{self.name}: transformers rejects config.json: {first_line(error)}") from error
-        self.architecture = architecture_of(self.config.model_type)
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        return architecture_of(self.config.model_type, bool(self.skeleton.experts))
 
     @property
     def quantization(self) -> dict[str, object] | None:
@@ -115,9 +123,24 @@ class Model:
             checkpoint.require_complete(self.name, self.skeleton.stored_shapes)
         return checkpoint
 
+    @cached_property
+    def outline(self) -> Checkpoint:
+        """The checkpoint's names, shapes and sizes, without downloading it."""
+        repository = self.repository
+        if all((repository.folder / name).exists() for name in repository.weight_files):
+            return self.checkpoint
+        if repository.weight_files[0].endswith(".safetensors"):
+            tables = (Artifact(self.name, repository).safetensors_header(name)[0] for name in repository.weight_files)
+            entries = {key: (one["shape"], stored_size(one)) for table in tables for key, one in table.items()}
+        else:  # a pickle has no header
+            shapes = self.skeleton.stored_shapes.items()
+            entries = {name: (shape, math.prod(shape) * self.dtype.itemsize) for name, shape in shapes}
+        return Checkpoint(TensorFiles.described(entries), self.skeleton)
+
     def _require_known_architecture(self) -> None:
         model_type = self.raw_config.get("model_type")
-        if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        sees = model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and "vision_config" in self.raw_config
+        if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or (sees and not self.raw_config.get("is_encoder_decoder")):
             return
         if "AutoModelForCausalLM" not in self.raw_config.get("auto_map", {}):
             raise Refused(f"{self.name} is of type '{model_type}', which is no causal language model in transformers")
@@ -142,9 +165,6 @@ def open_source(recipe: Recipe, options: Options) -> Model:
         method = model.quantization.get("quant_method", "an unnamed method")
         raise Refused(f"{model.name} is already quantized ({method}); give the model that it was made from")
     model.repository.weight_files  # noqa: B018  (refuses a repo that has none)
-    blocks = model.skeleton.blocks.named_parameters()
-    if experts := next((name for name, tensor in blocks if tensor.ndim == 3 and "expert" in name), None):
-        raise Refused(f"{model.name} is a mixture of experts ({experts}), which wq cannot quantize")
     return model
 
 

@@ -1,7 +1,7 @@
 """Runs a model's own forward pass one decoder block at a time, so that only one block is ever in memory."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -52,9 +52,7 @@ class Runner:
 
     def whole(self) -> Any:
         """For generating, which needs every block for each token."""
-        model = self._copy(self.skeleton.model)
-        self._fill(model, {name: self.weights.read(name) for name in model.state_dict()})
-        return model
+        return self._filled_copy([], {})
 
     def run(self, block: nn.Module, index: int, batch: Batch) -> Tensor:
         output = self._call(block, index, batch)
@@ -66,16 +64,15 @@ class Runner:
             for batch in batches:
                 batch.hidden = self.run(block, index, batch)
 
-    def split(self, windows: Tensor) -> list[Tensor]:
+    def split(self, windows: Tensor, length: int | None = None) -> list[Tensor]:
+        """Into batches. With `length`, the windows are given by their numbers."""
         tokens = CPU_BATCH_TOKENS if self.arithmetic.device.type == "cpu" else GPU_BATCH_TOKENS
-        return list(windows.split(max(1, tokens // windows.shape[1]))) if len(windows) else []
+        return list(windows.split(max(1, tokens // (length or windows.shape[1])))) if len(windows) else []
 
-    def embed(self, batches_of_ids: list[Tensor]) -> list[Batch]:
+    def embed(self, batches_of_ids: Iterable[Tensor]) -> Iterator[Batch]:
         """What precedes the first block, and the arguments that the model gives to each."""
-        batches: list[Batch] = []
 
         def record(index: int, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            batch = batches[-1]
             if index == 0:
                 batch.hidden = hidden
             elif hidden is not batch.hidden and not torch.equal(hidden.nan_to_num(), batch.hidden.nan_to_num()):
@@ -89,10 +86,10 @@ class Runner:
 
         shell = self._shell(record, unused=self.skeleton.model.get_output_embeddings())
         for ids in batches_of_ids:
-            batches.append(Batch(ids.to(self.arithmetic.device), torch.empty(0), []))
+            batch = Batch(ids.to(self.arithmetic.device), torch.empty(0), [])
             with suppress(_Stop):
-                shell(input_ids=batches[-1].ids, use_cache=False)
-        return batches
+                shell(input_ids=batch.ids, use_cache=False)
+            yield batch
 
     def head(self) -> Callable[[Tensor], Tensor]:
         """What follows the last block: from its output [tokens, width] to logits [tokens, vocabulary]."""
@@ -100,15 +97,14 @@ class Runner:
         shell = self._shell(lambda *_, **__: pending[0], unused=self.skeleton.model.get_input_embeddings())
 
         def logits(hidden: Tensor) -> Tensor:
-            pending[:] = [
-                hidden[:, None]
-            ]  # each token is a window of its own, so that no table of positions is overrun
+            # Each token is a window of its own, so that no table of positions is overrun.
+            pending[:] = [hidden[:, None]]
             ids = torch.zeros(len(hidden), 1, dtype=torch.long, device=hidden.device)
             return shell(input_ids=ids, use_cache=False).logits[:, 0]
 
         return logits
 
-    def head_inputs(self, batches: list[Batch]) -> Iterator[Tensor]:
+    def head_inputs(self, batches: Iterable[Batch]) -> Iterator[Tensor]:
         """What the output head reads [tokens, width], for batches that have passed the last block."""
         pending: list[Tensor] = []
         shell = self._shell(lambda *_, **__: pending[0], unused=self.skeleton.model.get_output_embeddings())
@@ -143,16 +139,25 @@ class Runner:
             assert self._wrap_output is not None
             return self._wrap_output(hidden)
 
-        hollow, blocks = copy.deepcopy(unused), nn.ModuleList()
-        for name, tensor in unused.named_parameters():
-            zero = torch.zeros((), dtype=self.arithmetic.activations, device=self.arithmetic.device)
-            hollow.register_parameter(name, nn.Parameter(zero.expand_as(tensor), requires_grad=False))
-        shell = self._copy(self.skeleton.model, {id(self.skeleton.blocks): blocks, id(unused): hollow})
-        self._fill(shell, {name: self.weights.read(name) for name in _not_under(shell, hollow)})
+        blocks = nn.ModuleList()
+        shell = self._filled_copy([unused], {id(self.skeleton.blocks): blocks})
         for index, block in enumerate(self.skeleton.blocks):
             blocks.append(copy.copy(block))  # models read attributes of their blocks
             blocks[index].forward = partial(forward, index)
         return shell
+
+    def _filled_copy(self, unused: list[nn.Module], replacements: dict[int, Any]) -> Any:
+        hollows = {id(part): self._hollow(part) for part in (*unused, *self.skeleton.towers)}
+        model = self._copy(self.skeleton.model, replacements | hollows)
+        empty = tuple(f"{name}." for name, module in model.named_modules() if module in hollows.values())
+        self._fill(model, {name: self.weights.read(name) for name in model.state_dict() if not name.startswith(empty)})
+        return model
+
+    def _hollow(self, module: nn.Module) -> nn.Module:
+        hollow = self._copy(module)
+        zero = torch.zeros((), dtype=self.arithmetic.activations, device=self.arithmetic.device)
+        hollow.load_state_dict({name: zero.expand_as(one) for name, one in hollow.named_parameters()}, False, True)
+        return hollow
 
     def _copy(self, module: nn.Module, replacements: dict[int, Any] | None = None) -> nn.Module:
         config = self.skeleton.model.config
@@ -166,8 +171,3 @@ class Runner:
                 tensors[name] = tensor.to(self.arithmetic.products if multiplied else self.arithmetic.activations)
         module.load_state_dict(tensors, assign=True, strict=False)
         module.to(self.arithmetic.device)
-
-
-def _not_under(module: nn.Module, part: nn.Module) -> list[str]:
-    """The names of a module's stored tensors, less those of one of its parts."""
-    return [name for name in module.state_dict() if module.get_submodule(name.rpartition(".")[0]) is not part]

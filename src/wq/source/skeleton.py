@@ -2,16 +2,21 @@
 
 import copy
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 from transformers.activations import NewGELUActivation
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 from transformers.pytorch_utils import Conv1D
 
 from wq.errors import Refused
 from wq.machine import linear
+from wq.source.architectures import SPARED_LAYERS
+from wq.source.experts import Experts, unfuse_experts
 
 # oneDNN copies a whole weight into its own layout. With few tokens that is most of the memory, so a head goes in parts.
 HEAD_ROWS, FEW_TOKENS = 8192, 128
@@ -35,6 +40,13 @@ class Layer:
     block: int
     rows: int
     columns: int
+    ranks: int = 1  # GPUs that each hold this many of its columns
+
+
+def auto_class(config: PreTrainedConfig) -> Any:
+    """For a vision-language model, the class that has all of its tensors."""
+    sees = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and hasattr(config, "vision_config")
+    return AutoModelForImageTextToText if sees else AutoModelForCausalLM
 
 
 class Skeleton:
@@ -43,11 +55,19 @@ class Skeleton:
         config.__dict__.pop("quantization_config", None)
         # Buffers are real: rotary tables are computed here and are in no checkpoint.
         with init_empty_weights(include_buffers=False):
-            self.model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+            self.model = auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
+        unfuse_experts(self.model, partial(Projection, bias=False, device=torch.device("meta")))
         self.stored_shapes = {name: tuple(tensor.shape) for name, tensor in self.model.state_dict().items()}
         self.tied: dict[str, str] = dict(self.model.all_tied_weights_keys)
         self.transposed = {f"{name}.weight" for name, module in self.model.named_modules() if type(module) is Conv1D}
-        self.blocks_name = self._find_blocks()
+        sees = auto_class(config) is AutoModelForImageTextToText
+        language = self.model.get_decoder() if sees else self.model
+        # What text never passes through, such as a vision tower.
+        beside = self.model.base_model.children() if sees else ()
+        self.towers = [
+            part for part in beside if not {language, self.model.get_output_embeddings()} & {*part.modules()}
+        ]
+        self.blocks_name = self._find_blocks(language)
         self.blocks = self.model.get_submodule(self.blocks_name)
         self._use_own_modules()
         self.model.eval().requires_grad_(False)
@@ -57,25 +77,38 @@ class Skeleton:
         self.vocabulary_size: int = self.model.get_input_embeddings().num_embeddings
         parameters = self.model.named_parameters()
         self.parameter_count = sum(tensor.numel() for name, tensor in parameters if name not in self.tied)
-        self.layers = [
-            Layer(f"{self.prefix(index)}{name}", index, module.out_features, module.in_features)
+        self.experts = {name: module for name, module in self.model.named_modules() if isinstance(module, Experts)}
+        inside = [
+            (f"{self.prefix(index)}{name}", index, module)
             for index, block in enumerate(self.blocks)
             for name, module in block.named_modules()
-            if isinstance(module, Projection)
+            if getattr(getattr(module, "weight", None), "ndim", 0) == 2
+        ]
+        self.spared = [name for name, _, _ in inside if SPARED_LAYERS.search(name)]
+        self.layers = [
+            Layer(name, index, module.out_features, module.in_features)
+            for name, index, module in inside
+            if isinstance(module, Projection) and not SPARED_LAYERS.search(name)
         ]
 
     def prefix(self, block: int) -> str:
         return f"{self.blocks_name}.{block}."
 
-    def linear_names(self) -> list[str]:
-        """Every linear layer, the output head included."""
-        return [name for name, module in self.model.named_modules() if isinstance(module, nn.Linear)]
+    def layers_in(self, block: int) -> list[str]:
+        """By their names inside it."""
+        return [layer.name.removeprefix(self.prefix(block)) for layer in self.layers if layer.block == block]
 
-    def _find_blocks(self) -> str:
+    def linear_names(self) -> list[str]:
+        """Every linear layer, with the output head, and with routers, which are linear layers in servers."""
+        names = [name for name, module in self.model.named_modules() if isinstance(module, nn.Linear)]
+        return list(dict.fromkeys([*names, *self.spared]))
+
+    def _find_blocks(self, language: nn.Module) -> str:
+        own = set(language.modules())
         sizes = {
             name: sum(parameter.numel() for parameter in module.parameters())
             for name, module in self.model.named_modules()
-            if isinstance(module, nn.ModuleList) and len(module)
+            if isinstance(module, nn.ModuleList) and len(module) and module in own
         }
         if not sizes:
             raise Refused(f"{type(self.model).__name__} has no list of decoder blocks")

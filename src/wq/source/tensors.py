@@ -2,7 +2,7 @@
 
 import pickle
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -11,26 +11,50 @@ from torch import Tensor
 
 from wq.errors import Refused, first_line
 
+Entries = Mapping[str, tuple[Sequence[int], int]]  # by key: a shape, and a size in bytes
+
 
 class TensorFiles:
     def __init__(self, paths: Iterable[Path]) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.sizes: dict[str, int] = {}  # in bytes
         self.metadata: dict[str, str] = {}
         self.size = 0
         self._paths: dict[str, Path] = {}
+        self._parts: dict[str, tuple[str, tuple[int, slice]]] = {}
         self._unmappable: dict[Path, dict[str, Tensor]] = {}
         for path in paths:
             try:
-                shapes = self._read_shapes(path)
+                entries = self._read_entries(path)
             except pickle.UnpicklingError as error:
                 raise Refused(f"{path.name} holds more than tensors, and wq does not run pickled code") from error
             except (SafetensorError, RuntimeError, EOFError, AttributeError) as error:
                 raise Refused(f"{path.name} is damaged or cut short: {first_line(error)}") from error
-            self.shapes |= shapes
-            self._paths |= dict.fromkeys(shapes, path)
+            self._enter(entries)
+            self._paths |= dict.fromkeys(entries, path)
             self.size += path.stat().st_size
 
+    @classmethod
+    def described(cls, entries: Entries) -> "TensorFiles":
+        """Tensors that cannot be read."""
+        files = cls([])
+        files._enter(entries)
+        files.size = sum(files.sizes.values())
+        return files
+
+    def split(self, key: str, names: list[list[str]]) -> None:
+        """Replaces a stack of matrices by their parts. `names` is by matrix, then by equal share of its rows."""
+        (count, rows, columns), size = self.shapes.pop(key), self.sizes.pop(key)
+        height = rows // len(names[0])
+        for matrix, parts in enumerate(names):
+            for position, name in enumerate(parts):
+                self._parts[name] = key, (matrix, slice(position * height, (position + 1) * height))
+                self._enter({name: ((height, columns), size // count // len(parts))})
+
     def read(self, key: str) -> Tensor:
+        if key in self._parts:
+            whole, part = self._parts[key]
+            return self.read(whole)[part].clone()
         # Each read has a mapping of its own, so that its pages leave the process together with the tensor.
         path = self._paths[key]
         if path.suffix != ".safetensors":
@@ -38,12 +62,17 @@ class TensorFiles:
         with safe_open(path, "pt") as file:
             return file.get_tensor(key)
 
-    def _read_shapes(self, path: Path) -> dict[str, tuple[int, ...]]:
+    def _enter(self, entries: Entries) -> None:
+        for key, (shape, size) in entries.items():
+            self.shapes[key], self.sizes[key] = tuple(shape), size
+
+    def _read_entries(self, path: Path) -> Entries:
         if path.suffix != ".safetensors":
-            return {key: tuple(tensor.shape) for key, tensor in self._unpickle(path).items()}
+            return {key: (tensor.shape, tensor.nbytes) for key, tensor in self._unpickle(path).items()}
         with safe_open(path, "pt") as file:
             self.metadata |= file.metadata() or {}
-            return {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
+            mapped = ((key, file.get_tensor(key)) for key in file.keys())  # noqa: SIM118
+            return {key: (tensor.shape, tensor.nbytes) for key, tensor in mapped}
 
     def _unpickle(self, path: Path) -> dict[str, Tensor]:
         if zipfile.is_zipfile(path):

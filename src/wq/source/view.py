@@ -8,7 +8,7 @@ from wq.formats.shards import ShardWriter
 from wq.source.model import Model
 
 
-def needs_rewriting(model: Model) -> bool:
+def _needs_rewriting(model: Model) -> bool:
     """Other programs fail on stale buffers and on old pickles, or would store a tied tensor twice."""
     files = model.repository.weight_files
     return not files[0].endswith(".safetensors") or bool(
@@ -16,16 +16,16 @@ def needs_rewriting(model: Model) -> bool:
     )
 
 
-def prepare_view(model: Model, work: Path) -> Path:
+def prepare_view(model: Model, work: Path, with_weights: bool = True) -> Path:
     view = work / "view" / model.short_name
     view.mkdir(parents=True)
     linked = list(model.side_files)
-    if needs_rewriting(model):
+    if with_weights and _needs_rewriting(model):
         checkpoint, writer = model.checkpoint, ShardWriter(view)
         for name in sorted(checkpoint.keys.keys() - set(checkpoint.redundant_twins())):
             writer.add({checkpoint.saved_key(name): checkpoint.read_stored(name)})
         writer.close()
-    else:
+    elif with_weights:
         linked += [*model.repository.weight_files, *model.repository.matching(["model.safetensors.index.json"])]
     for name in linked:
         (view / name).parent.mkdir(exist_ok=True)

@@ -51,7 +51,10 @@ def load() -> Any:
         from gptqmodel import GPTQModel
 
         return GPTQModel.load(folder, device=str(device), trust_remote_code=trust).model
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, device_map=str(device), trust_remote_code=trust)
+    from wq.source.skeleton import auto_class
+
+    loader = auto_class(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust))
+    return loader.from_pretrained(folder, device_map=str(device), trust_remote_code=trust)
 
 
 def run(model: Any, batch_size: int) -> tuple[int, float, float]:

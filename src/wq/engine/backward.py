@@ -1,0 +1,105 @@
+"""The gradient of the model's own predictions at each layer's output, one block at a time from the last."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from wq import memory, progress
+from wq.ranks import Ranks
+from wq.source.activations import Stream, open_streams
+from wq.source.runner import Runner
+
+HEAD_TOKENS = 256
+LOGITS_PER_CHUNK = 2**19  # stays in a CPU's cache
+
+
+class Signal(NamedTuple):
+    """What a batch gave one layer. The mean of (g · E x)² / 2 is the KL that an error E in its weight causes."""
+
+    x: Tensor  # [tokens, inputs]
+    g: Tensor  # [tokens, outputs]
+
+
+Signals = Iterator[tuple[Stream, dict[str, Signal]]]  # by batch, then by the layer's name in its block
+
+
+class Backward:
+    def __init__(self, runner: Runner, windows: Tensor, folder: Path, ranks: Ranks) -> None:
+        """Runs forward, and keeps every block's input in `folder`."""
+        self.runner, self._folder, self._length = runner, folder, windows.shape[1]
+        self._count = len(runner.skeleton.blocks)
+        halves = (ranks.share(torch.arange(len(windows))[half::2]) for half in (0, 1))
+        batches = [(numbers, windows[numbers]) for half in halves for numbers in runner.split(half, self._length)]
+        self.streams = open_streams(runner, batches, folder, self._count + 1)
+        for index in progress.track(range(self._count), "Running forward"):
+            block = runner.block(index)
+            with runner.arithmetic.autocast():
+                for stream in self.streams:
+                    stream.write(index + 1, runner.run(block, index, stream.read(index)))
+        signs = torch.randint(2, (windows.numel() + 2**20,), generator=torch.Generator().manual_seed(0))
+        self._signs = (2.0 * signs - 1).to(runner.arithmetic.device)
+
+    def through_head(self, watch: Callable[[Tensor], None] = lambda _: None) -> None:
+        """Comes first. `watch` sees the gradients at the logits. From here on, the last file holds the gradient."""
+        head = self.runner.head()
+        for stream in progress.track(self.streams, "Running the head"):
+            hidden = stream.read(self._count).hidden
+            for window, number in zip(hidden, stream.windows.tolist(), strict=True):
+                for start in range(0, self._length, HEAD_TOKENS):
+                    part = window[start : start + HEAD_TOKENS]
+                    with torch.enable_grad():
+                        logits = head(leaf := part.clone().requires_grad_())
+                    watch(seed := self._seed(logits.detach(), number * self._length + start))
+                    part.copy_(torch.autograd.grad(logits, leaf, seed)[0])
+            stream.write(self._count, hidden)
+
+    def blocks(self) -> Iterator[tuple[int, nn.Module, Signals]]:
+        """A block's signals must all be taken before the next block."""
+        for index in progress.track(range(self._count - 1, -1, -1), "Running backward"):
+            block = self.runner.block(index)
+            yield index, block, ((stream, self._signals(block, index, stream)) for stream in self.streams)
+            memory.trim()
+
+    def embedding_gradients(self) -> Iterator[Tensor]:
+        """After the first block."""
+        return (stream.read(self._count).hidden for stream in self.streams)
+
+    def close(self) -> None:
+        shutil.rmtree(self._folder)
+
+    def _seed(self, logits: Tensor, first_token: int) -> Tensor:
+        """A random vector with the covariance of a sampled label's gradient, diag(p) − p pᵀ, but far less scatter."""
+        count, vocabulary = logits.shape
+        signs = self._signs[first_token:].unfold(0, vocabulary, 1)[:count]
+        seed = torch.empty_like(logits)
+        size = max(1, LOGITS_PER_CHUNK // vocabulary) if logits.is_cpu else count
+        for chunk, own_signs, out in zip(logits.split(size), signs.split(size), seed.split(size), strict=True):
+            p = chunk.softmax(-1, dtype=torch.float32)
+            scattered = p.sqrt().mul_(own_signs)
+            out.copy_(scattered.addcmul_(p, scattered.sum(-1, keepdim=True), value=-1))
+        return seed
+
+    def _signals(self, block: nn.Module, index: int, stream: Stream) -> dict[str, Signal]:
+        signals = {}
+
+        def keep(name: str, x: Tensor, g: Tensor) -> None:
+            signals[name] = Signal(x.detach().flatten(0, -2), g.flatten(0, -2))
+
+        def hook(name: str, _: nn.Module, args: tuple[Tensor], y: Tensor) -> None:
+            y.register_hook(partial(keep, name, args[0]))
+
+        batch = stream.read(index)
+        batch.hidden.requires_grad_()
+        with ExitStack() as hooks, torch.enable_grad(), self.runner.arithmetic.autocast():
+            for name in self.runner.skeleton.layers_in(index):
+                hooks.enter_context(block.get_submodule(name).register_forward_hook(partial(hook, name)))
+            output = self.runner.run(block, index, batch)
+        gradient = stream.read(self._count).hidden.to(output.dtype)
+        stream.write(self._count, torch.autograd.grad(output, batch.hidden, gradient)[0])
+        return signals
