@@ -128,4 +128,9 @@ def converted(wide, tmp_path_factory):
 @pytest.fixture
 def no_conversion(monkeypatch, converted):
     """The converter takes seconds to start."""
-    monkeypatch.setattr("wq.jobs.gguf_source.convert", lambda *_: converted)
+
+    def convert(*_, meanwhile):
+        meanwhile()
+        return converted
+
+    monkeypatch.setattr("wq.jobs.gguf_source.convert", convert)

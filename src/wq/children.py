@@ -67,6 +67,7 @@ def run(
     environment: Mapping[str, str] | None = None,
     cwd: Path | None = None,
     check: bool = True,
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> Finished:
     program = shutil.which(str(command[0])) or str(command[0])
     with tempfile.TemporaryFile() as log, ExitStack() as stack:
@@ -80,6 +81,7 @@ def run(
             start_new_session=True,
         )
         stack.callback(_end_group, child)
+        meanwhile()
         report = stack.enter_context(progress.bar(description, 1)) if description else lambda _: None
         done, peak, reported = 0.0, 0, time.monotonic()
         while child.poll() is None:

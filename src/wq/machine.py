@@ -2,7 +2,8 @@
 
 import math
 import os
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,10 +49,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.nn.functional.linear(x, weight, bias)
 
 
-def prepare_device(name: str | None, threads: int | None) -> torch.device:
+def prepare_device(name: str | None, thread_count: int | None) -> torch.device:
     memory.reuse_freed_memory()
     torch.set_grad_enabled(False)
-    torch.set_num_threads(threads or min(torch.get_num_threads(), _cpu_limit()))
+    torch.set_num_threads(thread_count or min(torch.get_num_threads(), _cpu_limit()))
     if name in (None, "auto"):
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -62,6 +63,16 @@ def prepare_device(name: str | None, threads: int | None) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         raise Refused(f"device '{name}' is not available here; use cpu, cuda, cuda:N or mps") from error
     return device
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _cpu_limit() -> int:

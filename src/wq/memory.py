@@ -9,7 +9,7 @@ import torch
 
 _LIBC = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_LIBC, "gnu_get_libc_version")
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's parameters
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # mallopt's parameters
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -38,6 +38,7 @@ def reuse_freed_memory() -> None:
     if _IS_GLIBC:
         _LIBC.mallopt(_TRIM_THRESHOLD, 2**30)
         _LIBC.mallopt(_MMAP_THRESHOLD, 2**25)
+        _LIBC.mallopt(_ARENA_MAX, 1)  # or each thread would keep holes of its own
 
 
 def trim() -> None:

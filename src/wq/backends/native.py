@@ -34,7 +34,8 @@ def quantize(plan: Plan, work: Path, notes: dict[str, Any]) -> Iterator[Piece]:
         return tensors | {f"{name}/{REDAMPED}": torch.empty(0) for name in result.redamped}
 
     fold = bool(plan.settings.fold) and model.architecture.folds
-    order = Order([{name: asdict(scheme) for name, scheme in plan.schemes.items()}], plan.settings.effort, fold)
+    effort, student = plan.settings.effort, {name: asdict(scheme) for name, scheme in plan.schemes.items()}
+    order = Order([student], effort, fold)
     notes |= {"layers_with_extra_damping": [], "folded": fold}
     for block in JournaledWalk(model, plan.calibration.ids, order, work, plan.device).blocks(encode):
         piece = Piece()

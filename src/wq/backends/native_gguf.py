@@ -94,7 +94,7 @@ class GgufSolver:
                 }
             return tensors
 
-        order = Order(students, effort, with_head=True)
+        order = Order(students, effort, gguf=True)
         walk = JournaledWalk(self._model, windows, order, self._work, self._device)
         for block in walk.blocks(encode):
             for key in block.shapes:

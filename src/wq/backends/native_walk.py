@@ -11,7 +11,7 @@ from torch import Tensor
 
 from wq import __version__, memory, progress
 from wq.engine.block_grids import BLOCK_GRIDS
-from wq.engine.efforts import EFFORTS
+from wq.engine.efforts import effort_for
 from wq.engine.grids import Grid, IntegerGrid
 from wq.engine.sensitivity import Sensitivity, measure_sensitivity
 from wq.engine.student import BlockResult
@@ -39,7 +39,7 @@ class Order:
     students: list[dict[str, Any]]  # by layer: a scheme's fields, a GGUF type, or None to observe it only
     effort: str
     fold: bool = False
-    with_head: bool = False
+    gguf: bool = False  # which also solves the head
 
 
 class JournaledWalk:
@@ -58,13 +58,14 @@ class JournaledWalk:
 
     def blocks(self, encode: Encode) -> Iterator[TensorFiles]:
         """Each block's encoded results, whether this run or an earlier one found them."""
-        journal, order, effort = self._journal, self._order, EFFORTS[self._order.effort]
+        journal, order = self._journal, self._order
+        effort = effort_for(order.effort, self._windows.numel(), order.gguf)
         count, first_step = len(self._runner.skeleton.blocks), int(effort.sensitive)  # the backward pass is a step
         if journal.steps:
             progress.say(f"Resuming after block {journal.steps - first_step} of {count}")
         elif effort.sensitive:
             folder = journal.folder.with_name("backward")
-            for index, tensors in measure_sensitivity(self._runner, self._windows, effort, folder, self._ranks):
+            for index, tensors in measure_sensitivity(self._runner, self._windows, folder, self._ranks):
                 save_tensors(tensors, self._sensitivity_file(index))
             journal.commit({}, lasting=map(self._sensitivity_file, range(count)))
             memory.release()
@@ -76,7 +77,7 @@ class JournaledWalk:
         for index in progress.track(range(done, count), "Quantizing"):
             journal.commit(encode(walk.quantize_block(index, self._sensitivity(index))), walk.state(index + 1))
             yield journal.results(first_step + index)
-        if order.with_head:
+        if order.gguf:
             self.head_hessian = walk.head_hessian()
 
     def _sensitivity_file(self, index: int) -> Path:

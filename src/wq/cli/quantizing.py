@@ -73,9 +73,11 @@ def _run(command: str, flags: dict[str, Any]) -> None:
     options = Options(**{field.name: flags.pop(field.name, field.default) for field in fields(Options)})
     recipe = load_recipe(source, command, {"for": flags.pop("runtime"), **flags})
     with quiet_libraries():
+        gc.disable()  # torch and transformers make a million objects, and none of them is garbage
         from wq import pipeline
 
-        gc.freeze()  # spares every later collection the million objects of torch and transformers
+        gc.freeze()
+        gc.enable()
         plan = pipeline.preview(command, recipe, options) if dry_run else None
         outcomes = [] if dry_run else pipeline.quantize(command, recipe, options)
     if plan:

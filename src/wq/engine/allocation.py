@@ -1,18 +1,21 @@
 """Spends a budget of bytes where it lowers the KL most."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from wq.engine.backward import Backward
+from wq.engine.backward import Backward, Signal
+from wq.engine.crew import Sum
 from wq.engine.grids import Grid
 from wq.engine.solver import Factor, damp, factorize, solve, solve_without_data
 from wq.engine.statistics import Moment, mean_of
 from wq.machine import linear
 from wq.ranks import ALONE
+from wq.source.activations import Stream
 from wq.source.runner import Runner
 
 K = TypeVar("K", bound=Hashable)
@@ -56,15 +59,15 @@ def estimate_kl(
         weight = runner.weights.read(f"{name}.weight")[_sample(row_shares.cpu())].to(arithmetic.device, torch.float32)
         estimates[name] = {key: loss / (2 * windows.numel()) for key, loss in _losses(weight, hessian, grids[name])}
 
-    head_rows = torch.zeros(skeleton.model.get_output_embeddings().out_features, device=arithmetic.device)
+    head_rows = Sum(skeleton.model.get_output_embeddings().out_features, device=arithmetic.device)
     head_inputs = Moment(skeleton.model.get_output_embeddings().in_features, arithmetic)
     for x in runner.head_inputs(stream.read(len(skeleton.blocks)) for stream in backward.streams):
         head_inputs.add(x)
-    backward.through_head(lambda seed: head_rows.add_(seed.square().sum(0, dtype=torch.float32)))
+    backward.through_head(lambda seed: head_rows.own.add_(seed.square().sum(0, dtype=torch.float32)))
     if skeleton.head_name in grids:
-        estimate(skeleton.head_name, mean_of(head_inputs) * head_rows.sum(), head_rows)
+        estimate(skeleton.head_name, mean_of(head_inputs) * head_rows.total.sum(), head_rows.total)
 
-    for index, block, batches in backward.blocks():
+    for index, block, visit in backward.blocks():
         prefix = skeleton.prefix(index)
         shapes = {
             name: block.get_parameter(f"{name}.weight").shape
@@ -72,14 +75,10 @@ def estimate_kl(
             if prefix + name in grids
         }
         inputs = {name: Moment(columns, arithmetic) for name, (_, columns) in shapes.items()}
-        rows = {name: torch.zeros(count, device=arithmetic.device) for name, (count, _) in shapes.items()}
-        for _, signals in batches:
-            for name in shapes:
-                squares = signals[name].g.float().square()
-                inputs[name].add(signals[name].x, squares.sum(1).sqrt())
-                rows[name] += squares.sum(0)
+        rows = {name: Sum(count, device=arithmetic.device) for name, (count, _) in shapes.items()}
+        visit(partial(_add, inputs, rows))
         for name, moment in inputs.items():
-            estimate(prefix + name, mean_of(moment) * moment.tokens, rows[name])
+            estimate(prefix + name, mean_of(moment) * moment.tokens, rows[name].total)
 
     if skeleton.embedding_name in grids:
         scale = float(getattr(skeleton.model.get_input_embeddings(), "scalar_embed_scale", 1))
@@ -87,6 +86,13 @@ def estimate_kl(
         estimate(skeleton.embedding_name, squares * scale**2, windows.flatten().bincount().float())
     backward.close()
     return estimates
+
+
+def _add(inputs: dict[str, Moment], rows: dict[str, Sum], _: Stream, signals: dict[str, Signal]) -> None:
+    for name, moment in inputs.items():
+        squares = signals[name].g.float().square()
+        moment.add(signals[name].x, squares.sum(1).sqrt())
+        rows[name].own.add_(squares.sum(0))
 
 
 def _sample(shares: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The gradient of the model's own predictions at each layer's output, one block at a time from the last."""
 
 import shutil
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from wq import memory, progress
+from wq.engine.crew import Crew
 from wq.ranks import Ranks
 from wq.source.activations import Stream, open_streams
 from wq.source.runner import Runner
@@ -26,29 +28,27 @@ class Signal(NamedTuple):
     g: Tensor  # [tokens, outputs]
 
 
-Signals = Iterator[tuple[Stream, dict[str, Signal]]]  # by batch, then by the layer's name in its block
+Visitor = Callable[[Stream, dict[str, Signal]], None]  # takes a batch's signals, by the layer's name in its block
 
 
 class Backward:
     def __init__(self, runner: Runner, windows: Tensor, folder: Path, ranks: Ranks) -> None:
         """Runs forward, and keeps every block's input in `folder`."""
         self.runner, self._folder, self._length = runner, folder, windows.shape[1]
-        self._count = len(runner.skeleton.blocks)
+        self._count, self._crew = len(runner.skeleton.blocks), Crew(runner)
         halves = (ranks.share(torch.arange(len(windows))[half::2]) for half in (0, 1))
         batches = [(numbers, windows[numbers]) for half in halves for numbers in runner.split(half, self._length)]
         self.streams = open_streams(runner, batches, folder, self._count + 1)
         for index in progress.track(range(self._count), "Running forward"):
-            block = runner.block(index)
-            with runner.arithmetic.autocast():
-                for stream in self.streams:
-                    stream.write(index + 1, runner.run(block, index, stream.read(index)))
+            self._crew.each(partial(self._advance, runner.block(index), index), self.streams)
         signs = torch.randint(2, (windows.numel() + 2**20,), generator=torch.Generator().manual_seed(0))
         self._signs = (2.0 * signs - 1).to(runner.arithmetic.device)
 
     def through_head(self, watch: Callable[[Tensor], None] = lambda _: None) -> None:
         """Comes first. `watch` sees the gradients at the logits. From here on, the last file holds the gradient."""
         head = self.runner.head()
-        for stream in progress.track(self.streams, "Running the head"):
+
+        def run(stream: Stream) -> None:
             hidden = stream.read(self._count).hidden
             for window, number in zip(hidden, stream.windows.tolist(), strict=True):
                 for start in range(0, self._length, HEAD_TOKENS):
@@ -59,11 +59,15 @@ class Backward:
                     part.copy_(torch.autograd.grad(logits, leaf, seed)[0])
             stream.write(self._count, hidden)
 
-    def blocks(self) -> Iterator[tuple[int, nn.Module, Signals]]:
-        """A block's signals must all be taken before the next block."""
+        parts = [self.streams[start : start + 4] for start in range(0, len(self.streams), 4)]
+        for streams in progress.track(parts, "Running the head"):
+            self._crew.each(run, streams)
+
+    def blocks(self) -> Iterator[tuple[int, nn.Module, Callable[[Visitor], None]]]:
+        """With each block, a function that takes the gradient through it, and that must be called once."""
         for index in progress.track(range(self._count - 1, -1, -1), "Running backward"):
             block = self.runner.block(index)
-            yield index, block, ((stream, self._signals(block, index, stream)) for stream in self.streams)
+            yield index, block, partial(self._through_block, block, index)
             memory.trim()
 
     def embedding_gradients(self) -> Iterator[Tensor]:
@@ -85,21 +89,26 @@ class Backward:
             out.copy_(scattered.addcmul_(p, scattered.sum(-1, keepdim=True), value=-1))
         return seed
 
-    def _signals(self, block: nn.Module, index: int, stream: Stream) -> dict[str, Signal]:
-        signals = {}
+    def _advance(self, block: nn.Module, index: int, stream: Stream) -> None:
+        stream.write(index + 1, self.runner.run(block, index, stream.read(index)))
 
-        def keep(name: str, x: Tensor, g: Tensor) -> None:
-            signals[name] = Signal(x.detach().flatten(0, -2), g.flatten(0, -2))
+    def _through_block(self, block: nn.Module, index: int, visit: Visitor) -> None:
+        running = threading.local()
 
         def hook(name: str, _: nn.Module, args: tuple[Tensor], y: Tensor) -> None:
-            y.register_hook(partial(keep, name, args[0]))
+            x, signals = args[0].detach().flatten(0, -2), running.signals
+            y.register_hook(lambda g: signals.update({name: Signal(x, g.flatten(0, -2))}))
 
-        batch = stream.read(index)
-        batch.hidden.requires_grad_()
-        with ExitStack() as hooks, torch.enable_grad(), self.runner.arithmetic.autocast():
+        def run(stream: Stream) -> None:
+            batch, running.signals = stream.read(index), {}
+            batch.hidden.requires_grad_()
+            with torch.enable_grad():
+                output = self.runner.run(block, index, batch)
+            gradient = stream.read(self._count).hidden.to(output.dtype)
+            stream.write(self._count, torch.autograd.grad(output, batch.hidden, gradient)[0])
+            visit(stream, running.signals)
+
+        with ExitStack() as hooks:
             for name in self.runner.skeleton.layers_in(index):
                 hooks.enter_context(block.get_submodule(name).register_forward_hook(partial(hook, name)))
-            output = self.runner.run(block, index, batch)
-        gradient = stream.read(self._count).hidden.to(output.dtype)
-        stream.write(self._count, torch.autograd.grad(output, batch.hidden, gradient)[0])
-        return signals
+            self._crew.each(run, self.streams)

@@ -9,7 +9,6 @@ from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
 from wq.engine.stages import Stage, watching
-from wq.machine import Arithmetic
 from wq.source.experts import rerouted
 
 Routes = dict[str, tuple[Tensor, Tensor]]
@@ -26,17 +25,16 @@ class StageInput(NamedTuple):
 class Pass(greenlet):
     """One batch on its way through one block. It pauses inside the model's own code, so nothing is run twice."""
 
-    def __init__(self, run: Callable[[], object], arithmetic: Arithmetic, routes: Routes) -> None:
+    def __init__(self, run: Callable[[], object], routes: Routes) -> None:
         super().__init__(run)
-        self.arithmetic, self.routes = arithmetic, routes
+        self.routes = routes
         self.residuals: dict[str | None, Tensor] = {}
         self.awaited: Stage | None = None
 
     def run_until(self, stage: Stage | None) -> StageInput | None:
         """None as the stage runs to the end; None as the result means that the stage was not reached."""
         self.awaited = stage
-        with self.arithmetic.autocast():
-            x: Any = None if self.dead else self.switch()
+        x: Any = None if self.dead else self.switch()
         if self.dead or stage is None:
             self.residuals.clear()
             return None
@@ -47,10 +45,10 @@ class Pass(greenlet):
         self.residuals.clear()
 
 
-def side_by_side(runs: Sequence[Callable[[], object]], arithmetic: Arithmetic) -> list[Pass]:
+def side_by_side(runs: Sequence[Callable[[], object]]) -> list[Pass]:
     """One batch in several models. All send tokens to the experts that the first chose, so that they stay paired."""
     routes: Routes = {}
-    return [Pass(run, arithmetic, routes) for run in runs]
+    return [Pass(run, routes) for run in runs]
 
 
 @contextmanager

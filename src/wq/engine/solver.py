@@ -44,6 +44,11 @@ def damp(hessian: Tensor, median_share: float = 0) -> Tensor:
     return hessian
 
 
+def reordered(matrix: Tensor, columns: Tensor) -> Tensor:
+    """Several times as fast as `index_select`."""
+    return matrix.gather(1, columns.expand(len(matrix), -1))
+
+
 def factorize(hessian: Tensor, group_size: int) -> Factor:
     """Groups go by falling importance, and so do the columns within each; a group stays whole, as servers need."""
     groups = hessian.diagonal().view(-1, group_size)
@@ -52,25 +57,27 @@ def factorize(hessian: Tensor, group_size: int) -> Factor:
     order = within[groups.mean(1).argsort(descending=True, stable=True)].flatten()
 
     backwards = order.flip(0)  # the Cholesky factor of the reversed matrix, reversed, is upper triangular
-    matrix = hessian.index_select(0, backwards).index_select(1, backwards)
+    matrix = reordered(hessian.index_select(0, backwards), backwards)
     # H is summed from rounded products, so with few tokens it can fall short of positive definite.
     for attempt in range(8):
-        lower, failed_at = torch.linalg.cholesky_ex(matrix)
+        lower, failed_at = torch.linalg.cholesky_ex(matrix.T)  # the same matrix, laid out as LAPACK wants it
         if not failed_at:
             return Factor(order, lower.flip(0, 1), extra_damping=attempt > 0)
         matrix.diagonal().mul_(1 + 0.02 * 4**attempt)
     raise ArithmeticError("the input statistics cannot be factorized")
 
 
-def solve(weight: Tensor, factor: Factor, grid: Grid, units: Tensor | None = None) -> Quantized:
-    """weight: float32 [rows, columns]."""
+def solve(weight: Tensor, factor: Factor, grid: Grid, units: Tensor | None = None, paths: int = 1) -> Quantized:
+    """weight: float32 [rows, columns]. With several paths, each row keeps that many ways to have come so far."""
     rows, columns = weight.shape
     size, units = grid.group_size(columns), grid.units(weight) if units is None else units
     feedback, costs, kernel = factor.feedback, factor.costs, _kernel(weight.device.type)
-    weight = weight.index_select(1, factor.order)
+    weight = reordered(weight, factor.order)
+    weight = weight.repeat_interleave(paths, 0) if paths > 1 else weight
     errors = torch.empty_like(weight)
     codes = torch.empty_like(weight, dtype=torch.uint8)
-    scales, offsets = weight.new_empty(2, rows, columns // size)
+    scales, offsets = weight.new_empty(2, len(weight), columns // size)
+    so_far = weight.new_tensor([0] + [torch.inf] * (paths - 1)).expand(rows, -1)  # each path's loss
 
     def moved(target: Tensor, since: int, part: slice) -> Tensor:
         """A part's target, after it has taken the errors of the columns from `since` up to it."""
@@ -81,19 +88,25 @@ def solve(weight: Tensor, factor: Factor, grid: Grid, units: Tensor | None = Non
 
     groups = iter((factor.order[::size] // size).tolist())
     for panel in _slices(slice(0, columns), size * max(1, PANEL // size)):
-        targets = moved(weight[:, panel], 0, panel).split(size, 1)
-        for part, target, group in zip(_slices(panel, size), targets, groups, strict=False):
-            target = moved(target, panel.start, part)
-            lanes = grid.candidates(target, units[:, group])
-            tiles = list(zip(target.split(TILE, 1), _slices(part, TILE), strict=True))
-            if len(tiles) > 1:
+        targets = moved(weight[:, panel], 0, panel)
+        for part, group in zip(_slices(panel, size), groups, strict=False):
+            target = moved(targets[:, part.start - panel.start :][:, :size], panel.start, part)
+            lanes = grid.candidates(target, units[:, group].repeat_interleave(paths, 0))
+            tiles = _slices(part, TILE)
+            if len(tiles) > 1 or paths > 1:
                 # A wide group's grid is chosen without the feedback between its tiles, and then held fixed.
-                lanes = _only_best(lanes, [sweep(*tile, lanes).losses for tile in tiles])
-            for tile_target, tile in tiles:
+                losses = sum(sweep(*tile, lanes).losses for tile in zip(target.split(TILE, 1), tiles, strict=True))
+                so_far, chosen = (so_far.reshape(-1, 1) + losses).view(rows, -1).topk(paths, largest=False)
+                chosen = (chosen + paths * LANES * torch.arange(rows, device=chosen.device)[:, None]).view(-1, 1)
+                lanes = lanes[0].take(chosen).expand(-1, LANES), lanes[1].take(chosen).expand(-1, LANES)
+            if paths > 1:
+                for state in (errors[:, : part.start], codes[:, : part.start], scales, offsets, targets, target):
+                    state.copy_(state.index_select(0, chosen[:, 0] // LANES))
+            for tile_target, tile in zip(target.split(TILE, 1), tiles, strict=True):
                 swept = sweep(moved(tile_target, part.start, tile), tile, lanes)
                 codes[:, tile], errors[:, tile] = swept.codes, swept.errors
             scales[:, group], offsets[:, group] = (values.gather(1, swept.best)[:, 0] for values in lanes)
-    return Quantized(codes.index_select(1, factor.order.argsort()), scales, offsets, units, grid.levels)
+    return Quantized(reordered(codes[::paths], factor.order.argsort()), scales[::paths], offsets[::paths], units, grid.levels)
 
 
 def solve_without_data(weight: Tensor, grid: Grid) -> Quantized:
@@ -115,11 +128,6 @@ def _kernel(device_type: str) -> Callable[..., Swept]:
 
         return sweep_triton.sweep_tile
     return sweep_tile
-
-
-def _only_best(lanes: tuple[Tensor, Tensor], losses: list[Tensor]) -> tuple[Tensor, Tensor]:
-    best = torch.stack(losses).sum(0).argmin(1, keepdim=True).expand(-1, LANES)
-    return lanes[0].gather(1, best), lanes[1].gather(1, best)
 
 
 def _slices(whole: slice, size: int) -> list[slice]:

@@ -7,7 +7,8 @@ single ones only through the source, at less than half the cost.
 import torch
 from torch import Tensor
 
-from wq.engine.solver import damp, factorize
+from wq.engine.crew import Sum
+from wq.engine.solver import damp, factorize, reordered
 from wq.machine import Arithmetic, linear
 from wq.ranks import Ranks
 
@@ -19,25 +20,30 @@ class Moment:
     """Σ x xᵀ over tokens."""
 
     def __init__(self, columns: int, arithmetic: Arithmetic) -> None:
-        self.upper = torch.zeros(columns, columns, device=arithmetic.device)
+        self.upper, self._tokens = Sum(columns, columns, device=arithmetic.device), Sum(dtype=torch.long)
         self.dtype = arithmetic.products
-        self.tokens = 0
 
-    def add(self, x: Tensor, emphasis: Tensor | None = None) -> None:
-        x = _tokens(x, self.dtype, emphasis)
+    @property
+    def tokens(self) -> int:
+        return int(self._tokens.total)
+
+    def add(self, x: Tensor, emphasis: Tensor | None = None, stride: int = 1) -> None:
+        """With a stride, of only one token in so many."""
+        x = _tokens(x.flatten(0, -2)[::stride], self.dtype, emphasis if emphasis is None else emphasis[::stride])
+        upper = self.upper.own
         columns = x.shape[1]
         panel = PANEL * max(1, columns // (4 * PANEL)) if x.is_cpu else columns
         for start in range(0, columns, panel):
-            self.upper[start : start + panel, start:] += linear(x[:, start : start + panel].T, x[:, start:].T)
-        self.tokens += len(x)
+            upper[start : start + panel, start:] += linear(x[:, start : start + panel].T, x[:, start:].T)
+        self._tokens.own.add_(len(x))
 
     def add_up(self, ranks: Ranks) -> None:
-        ranks.add_up(self.upper)
-        self.tokens = sum(ranks.exchange(self.tokens))
+        self.upper.add_up(ranks)
+        self._tokens.add_up(ranks)
 
 
 def mean_of(*moments: Moment) -> Tensor:
-    upper = sum((moment.upper for moment in moments[1:]), moments[0].upper).triu()
+    upper = sum((moment.upper.total for moment in moments[1:]), moments[0].upper.total).triu()
     upper /= max(1, sum(moment.tokens for moment in moments))
     return upper.add_(upper.triu(1).T)
 
@@ -48,8 +54,8 @@ class Statistics:
         self._single, self._paired = single, Moment(weight.shape[1], arithmetic)
         self._drift_is_of_inputs = not has_residual  # multiplying by W commutes with the sum, and is cheaper later
         # By half of the pairs: Σ (what the quantized model lacks) x'ᵀ
-        self._drifts = torch.zeros(2, weight.shape[self._drift_is_of_inputs], weight.shape[1], device=weight.device)
-        self._drift_tokens = torch.zeros(2, dtype=torch.long)
+        self._drifts = Sum(2, weight.shape[self._drift_is_of_inputs], weight.shape[1], device=weight.device)
+        self._drift_tokens = Sum(2, dtype=torch.long)
 
     @property
     def tokens(self) -> int:
@@ -64,15 +70,15 @@ class Statistics:
         self._paired.add(drifted)
         if residual_gap is not None:
             gap = linear(gap, self._weight).add_(_tokens(residual_gap, dtype))
-        self._drifts[half] += linear(_tokens(gap, dtype, emphasis).T, drifted.T)
-        self._drift_tokens[half] += len(gap)
+        self._drifts.own[half] += linear(_tokens(gap, dtype, emphasis).T, drifted.T)
+        self._drift_tokens.own[half] += len(gap)
 
     def add_up(self, ranks: Ranks) -> None:
-        self._paired.add_up(ranks)
-        ranks.add_up(self._drifts, self._drift_tokens)
+        for part in (self._paired, self._drifts, self._drift_tokens):
+            part.add_up(ranks)
 
     def is_finite(self) -> bool:
-        sums = (self._single.upper.diagonal(), self._paired.upper.diagonal(), self._drifts)
+        sums = (self._single.upper.total.diagonal(), self._paired.upper.total.diagonal(), self._drifts.total)
         return all(values.sum().isfinite() for values in sums)
 
     def hessian(self) -> Tensor:
@@ -84,19 +90,20 @@ class Statistics:
         Each half of the pairs is held out from the other's fit. What the two fits agree on is signal and the rest is
         noise, so α is the share that they agree on, and 0 where they do not.
         """
-        if not self._drift_tokens.all() or not any(self._drifts.aminmax()):
+        drifts, counts = self._drifts.total, self._drift_tokens.total.tolist()
+        if not all(counts) or not any(drifts.aminmax()):
             return 0.0
         # H must come from the same tokens as C. With the single windows in it the fit overshoots, more in each block.
         hessian = mean_of(self._paired)
         hessian.diagonal().mul_(1 + RIDGE)
         factor = factorize(damp(hessian, RIDGE_OF_MEDIAN), len(hessian))
         fits = []
-        for total, tokens in zip(self._drifts, self._drift_tokens.tolist(), strict=True):
-            drift = total.index_select(1, factor.order).div_(tokens)
+        for total, tokens in zip(drifts, counts, strict=True):
+            drift = reordered(total, factor.order).div_(tokens)
             fits.append(torch.linalg.solve_triangular(factor.root.T, drift, upper=False, left=False))
         mean, spread = (fits[0] + fits[1]) / 2, (fits[0] - fits[1]) / 2
         fit = torch.linalg.solve_triangular(factor.root, mean, upper=True, left=False)
-        fit = fit.index_select(1, factor.order.argsort())
+        fit = reordered(fit, factor.order.argsort())
         if self._drift_is_of_inputs:
             mean, spread, fit = (linear(self._weight.float(), matrix.T) for matrix in (mean, spread, fit))
         return fit.mul_((1 - spread.square().sum() / mean.square().sum()).nan_to_num(0).clamp(0, 1))

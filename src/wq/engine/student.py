@@ -30,11 +30,11 @@ class BlockResult:
 
 class StudentBlock:
     def __init__(
-        self, source: nn.Module, prefix: str, weights: Weights, grids: Mapping[str, Grid | None], ranks: Ranks
+        self, source: nn.Module, prefix: str, weights: Weights, grids: Mapping[str, Grid | None], paths: int, ranks: Ranks
     ) -> None:
         """A layer whose grid is None is only observed."""
         self.module = copy.deepcopy(source, {id(tensor): tensor for tensor in source.parameters()})
-        self.result = BlockResult()
+        self.result, self._paths = BlockResult(), paths
         self._prefix, self._weights, self._grids, self._ranks = prefix, weights, grids, ranks
 
     def solve(self, stage: Stage, statistics: Statistics, fold: Fold | None, sensitivity: Sensitivity) -> None:
@@ -66,7 +66,7 @@ class StudentBlock:
             if factors[size].extra_damping:
                 self.result.redamped.append(name)
             outputs = sensitivity.outputs(name.removeprefix(self._prefix))
-            self._adopt(name, solve_coupled(part, factors[size], grid, outputs, self._ranks), scales)
+            self._adopt(name, solve_coupled(part, factors[size], grid, outputs, self._paths, self._ranks), scales)
 
     def _adopt(self, name: str, solved: Quantized, scales: Tensor | None) -> None:
         """The running block is never folded, so that its activations stay comparable with the source's."""

@@ -1,5 +1,6 @@
 """Quantizes a model block by block, with the source model and the quantized ones running side by side."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from wq import memory
+from wq.engine.crew import Crew
 from wq.engine.efforts import Effort
 from wq.engine.folding import Fold, find_fold
 from wq.engine.grids import Grid
@@ -26,6 +28,7 @@ from wq.source.runner import Runner
 PROBE_TOKENS = 8
 PAUSED_BYTES = 3 * 2**29  # on a CPU, unless the block is larger
 MOST_REPLAYS = 8
+TRIM_ABOVE = 2**22  # weights in a stage; below, trimming costs more time than it saves memory
 
 
 class Walk:
@@ -41,8 +44,9 @@ class Walk:
         fresh: bool = True,
     ) -> None:
         """Each student is one quantized model, given as the grids of the same layers. They share the source's pass."""
-        self.runner, self.students, self.effort, self.fold, self.ranks = runner, students, effort, fold, ranks
-        count, self._length = windows.shape
+        self.runner, self.students, self.fold, self.ranks = runner, students, fold, ranks
+        self._crew, self._effort = Crew(runner), effort
+        self._count, self._length = count, _ = windows.shape
         paired = torch.linspace(0, count - 1, effort.paired(count)).round().long()
         single = torch.ones(count, dtype=torch.bool).index_fill(0, paired, False).nonzero()[:, 0]
         split = partial(runner.split, length=self._length)
@@ -64,7 +68,7 @@ class Walk:
         """Blocks must come in order."""
         runner, prefix = self.runner, self.runner.skeleton.prefix(index)
         source = runner.block(index)
-        students = [StudentBlock(source, prefix, runner.weights, grids, self.ranks) for grids in self.students]
+        students = [StudentBlock(source, prefix, runner.weights, grids, self._effort.paths, self.ranks) for grids in self.students]
         layers = [name.removeprefix(prefix) for name in self.students[0] if name.startswith(prefix)]
         with runner.arithmetic.autocast():
             probe = partial(runner.run, source, index, self._probe.read(index))
@@ -72,15 +76,19 @@ class Walk:
                 stages = trace_stages(source, layers, probe)
                 folds = {stage: find_fold(source, stage, probe) if self.fold else None for stage in stages}
             self._advance(source, index, self._probe)
-            emphases = {stage: sensitivity.emphases(stage.layers) for stage in stages}
-            moments = {stage: Moment(_columns(source, stage), runner.arithmetic) for stage in stages}
+        emphases = {stage: sensitivity.emphases(stage.layers, self._count) for stage in stages}
+        moments = {stage: Moment(_columns(source, stage), runner.arithmetic) for stage in stages}
+        running = threading.local()
 
-            def add(stage: Stage, x: Tensor) -> None:
-                moments[stage].add(x, _of(emphases[stage], stream))
+        def add(stage: Stage, x: Tensor) -> None:
+            moments[stage].add(x, _of(emphases[stage], running.stream), self._effort.stride)
 
-            with watching(source, {stage.layers[0]: partial(add, stage) for stage in stages}):
-                for stream in self._singles:
-                    self._advance(source, index, stream)
+        def run_alone(stream: Stream) -> None:
+            running.stream = stream
+            self._advance(source, index, stream)
+
+        with watching(source, {stage.layers[0]: partial(add, stage) for stage in stages}):
+            self._crew.each(run_alone, self._singles)
         self._solve_in_step(index, source, students, moments, folds, emphases, sensitivity)
         outputs = (stream.read(index + 1).hidden for _, streams in self._pairs for stream in streams)
         if not all(self.ranks.exchange(all(hidden.sum().isfinite() for hidden in outputs))):
@@ -111,12 +119,29 @@ class Walk:
         arithmetic, stages = self.runner.arithmetic, list(moments)
         blocks = [source, *(student.module for student in students)]
 
-        def start(streams: list[Stream]) -> list[Pass]:
-            runs = [partial(self._advance, block, index, one) for block, one in zip(blocks, streams, strict=True)]
-            return side_by_side(runs, arithmetic)
+        # Batches beyond the room start afresh for each stage, which gives the same result in more time and no memory.
+        room, positions = self._room_to_pause(source, stages), range(len(self._pairs))
+        paused: dict[int, list[Pass]] = {}
 
-        # Batches beyond these start afresh for each stage, which gives the same result in more time and no memory.
-        paused = [start(streams) for _, streams in self._pairs[: self._room_to_pause(source, stages)]]
+        def resume(position: int) -> list[Pass]:
+            streams = self._pairs[position][1]
+            runs = [partial(self._advance, block, index, one) for block, one in zip(blocks, streams, strict=True)]
+            return paused.pop(position, None) or side_by_side(runs)
+
+        def measure(stage: Stage, statistics: list[Statistics], position: int) -> None:
+            (half, streams), passes = self._pairs[position], resume(position)
+            exact, emphasis = passes[0].run_until(stage), _of(emphases[stage], streams[0])
+            for student_pass, sums in zip(passes[1:], statistics, strict=True):
+                if (drifted := student_pass.run_until(stage)) and exact:
+                    sums.add_pair(half, exact.x, drifted.x, exact.residual_gap(drifted), emphasis)
+            if position >= room:
+                for one in passes:
+                    one.abandon()
+                return
+            paused[position] = passes
+            if stage is stages[-1]:
+                passes[0].run_until(None)  # at once, since a paused pass holds its widest activations
+
         with ExitStack() as hooks:
             for block in blocks:
                 hooks.enter_context(pausable(block, stages))
@@ -125,24 +150,13 @@ class Walk:
                 moments[stage].add_up(self.ranks)
                 single, has_residual = moments.pop(stage), stage.residual is not None
                 statistics = [Statistics(weight, single, has_residual, arithmetic) for _ in students]
-                for position, (half, streams) in enumerate(self._pairs):
-                    passes = paused[position] if position < len(paused) else start(streams)
-                    exact, emphasis = passes[0].run_until(stage), _of(emphases[stage], streams[0])
-                    for student_pass, sums in zip(passes[1:], statistics, strict=True):
-                        if (drifted := student_pass.run_until(stage)) and exact:
-                            sums.add_pair(half, exact.x, drifted.x, exact.residual_gap(drifted), emphasis)
-                    if position >= len(paused):
-                        for one in passes:
-                            one.abandon()
-                    elif stage is stages[-1]:
-                        passes[0].run_until(None)  # at once, since a paused pass holds its widest activations
-                memory.trim()
+                self._crew.each(partial(measure, stage, statistics), positions)
+                if stage is stages[-1] or weight.numel() > TRIM_ABOVE:
+                    memory.trim()
                 for student in students:
                     statistics[0].add_up(self.ranks)
                     student.solve(stage, statistics.pop(0), folds[stage], sensitivity)
-            for position, (_, streams) in enumerate(self._pairs):
-                for one in paused[position] if position < len(paused) else start(streams):
-                    one.run_until(None)
+            self._crew.each(lambda position: [one.run_until(None) for one in resume(position)], positions)
 
     def _room_to_pause(self, block: nn.Module, stages: list[Stage]) -> int:
         """In batches."""

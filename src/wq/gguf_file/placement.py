@@ -41,7 +41,8 @@ class Placement:
         for start in range(0, len(weight), ROWS_PER_CHUNK):
             rows = slice(start, start + ROWS_PER_CHUNK)
             stored = self.decode(file, start, ROWS_PER_CHUNK)
-            if not torch.allclose(stored, weight[self.order[rows]].float(), rtol=2**-7, atol=1e-7):
+            original = weight[self.order[rows]].float()
+            if not stored.equal(original) and not torch.allclose(stored, original, rtol=2**-7, atol=1e-7):
                 return False
         return True
 

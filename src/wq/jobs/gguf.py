@@ -12,8 +12,7 @@ import torch
 from wq import memory, runtimes
 from wq.backends.native_gguf import GgufSolver, Solved
 from wq.errors import GateFailed, Refused
-from wq.evaluate.check import check_windows
-from wq.evaluate.gguf_check import Reference, check_conversion, check_gguf
+from wq.evaluate.gguf_check import check_conversion, check_gguf
 from wq.forecast import Work
 from wq.gguf_file.header import FLOAT_TYPES, GgufFile
 from wq.gguf_file.imatrix import write_imatrix
@@ -104,9 +103,12 @@ class GgufJob(Job):
 
     def make(self, staged: dict[Path, Path], work: Path) -> dict[Path, Record]:
         llama, settings, model = self.llama, self.settings, self.source.model
-        source = GgufFile(self.source.as_gguf(work))
+        source, reference = self.source.open(llama, work, self.device)
         imatrix = self._planning_imatrix(source, work)
         plans = self._plan_types(source, list(staged), imatrix)
+        metadata = needed_metadata(llama, model, source, work) if model else []
+        if model:
+            check_conversion(reference, source)
         solver = GgufSolver(model, source, work, self.device) if model and settings.backend == "native" else None
         if settings.target_size:
             assert solver and model and self.windows is not None
@@ -115,12 +117,6 @@ class GgufJob(Job):
             chosen = budget.spend(model, self.windows, work, self.device)
             settings = gguf_sizes.with_types(settings, dict(zip(names, chosen, strict=True)))
             plans[path] = llama_quantize.plan_types(llama, source.path, self.types[path], settings, imatrix)
-        if model:
-            metadata = needed_metadata(llama, model, source, work)
-            reference = Reference.of_model(llama, model, check_windows(model), self.device, work / "reference")
-            check_conversion(reference, source)
-        else:
-            metadata, reference = [], Reference.of_gguf(llama, source, work / "reference")
         memory.release()
 
         solved = {path: Solved(plans[path].tensors) for path in staged}

@@ -4,6 +4,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from wq.calibration.documents import Corpus, read_corpus
 from wq.calibration.windows import (
     DEFAULT_LENGTH,
@@ -13,6 +15,8 @@ from wq.calibration.windows import (
     plain_text,
 )
 from wq.errors import Refused
+from wq.evaluate.check import check_windows
+from wq.evaluate.gguf_check import Reference
 from wq.gguf_file.header import FLOAT_TYPES, GgufFile
 from wq.gguf_file.hollow import add_hollow_tensors
 from wq.gguf_file.placement import file_shapes
@@ -20,6 +24,7 @@ from wq.hashing import hash_file, hash_json
 from wq.llama.convert import convert
 from wq.llama.programs import LlamaCpp
 from wq.llama.quantize import measure_imatrix
+from wq.machine import threads
 from wq.recipe import Calibration, Options, Recipe
 from wq.record import resolved_recipe
 from wq.source.model import open_source
@@ -49,9 +54,16 @@ class ModelSource:
         rewritten = self.model.adapter or not self.model.repository.weight_files[0].endswith(".safetensors")
         return self.weight_count * (2 + (self.model.dtype.itemsize if rewritten else 0))
 
-    def as_gguf(self, work: Path) -> Path:
-        self.model.checkpoint.require_finite()
-        return convert(self.model, work)
+    def open(self, llama: LlamaCpp, work: Path, device: torch.device) -> tuple[GgufFile, Reference]:
+        """As a 16-bit file, and with what it predicts."""
+        model, references = self.model, []
+        model.checkpoint.require_finite()
+
+        def measure() -> None:
+            with threads(max(1, torch.get_num_threads() - 1)):  # the converter uses one
+                references.append(Reference.of_model(llama, model, check_windows(model), device, work / "reference"))
+
+        return GgufFile(convert(model, work, meanwhile=measure)), references[0]
 
     def as_hollow_gguf(self, work: Path) -> Path:
         path, skeleton = convert(self.model, work, with_weights=False), self.model.skeleton
@@ -116,10 +128,11 @@ class ConvertedSource:
     def disk_needed(self) -> int:
         return 0
 
-    def as_gguf(self, work: Path) -> Path:
-        return self.path
+    def open(self, llama: LlamaCpp, work: Path, device: torch.device) -> tuple[GgufFile, Reference]:
+        return (file := GgufFile(self.path)), Reference.of_gguf(llama, file, work / "reference")
 
-    as_hollow_gguf = as_gguf
+    def as_hollow_gguf(self, work: Path) -> Path:
+        return self.path
 
     def measure_imatrix(self, llama: LlamaCpp, source: Path, output: Path) -> None:
         self._tokens_used = measure_imatrix(llama, source, self._text, self._count, self._length, output)

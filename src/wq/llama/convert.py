@@ -3,6 +3,7 @@
 import re
 import shutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -22,7 +23,7 @@ REFUSALS = {
 }
 
 
-def convert(model: Model, work: Path, with_weights: bool = True) -> Path:
+def convert(model: Model, work: Path, with_weights: bool = True, meanwhile: Callable[[], object] = lambda: None) -> Path:
     view, output = prepare_view(model, work, with_weights), work / "source.gguf"
     # Any other checkpoint may hold values that are too small for float16, but none that are too large.
     outtype = "bf16" if model.dtype == torch.bfloat16 else "f16"
@@ -31,7 +32,7 @@ def convert(model: Model, work: Path, with_weights: bool = True) -> Path:
     # Its own gguf-py, not PyPI's. Offline, because for some architectures it would trust code from the Hub.
     environment = {"PYTHONPATH": str(source_tree() / "gguf-py"), "HF_HUB_OFFLINE": "1"}
     fraction = children.counted(r"Writing: +(\d+)%", 100)
-    finished = children.run("converter", command, "Converting to GGUF", fraction, environment, check=False)
+    finished = children.run("converter", command, "Converting to GGUF", fraction, environment, None, False, meanwhile)
     shutil.rmtree(view.parent)
     if finished.code or not output.is_file():
         for pattern, meaning in REFUSALS.items():

@@ -1,6 +1,7 @@
 """Runs a model's own forward pass one decoder block at a time, so that only one block is ever in memory."""
 
 import copy
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -93,14 +94,13 @@ class Runner:
 
     def head(self) -> Callable[[Tensor], Tensor]:
         """What follows the last block: from its output [tokens, width] to logits [tokens, vocabulary]."""
-        pending: list[Tensor] = []
-        shell = self._shell(lambda *_, **__: pending[0], unused=self.skeleton.model.get_input_embeddings())
+        pending = threading.local()
+        shell = self._shell(lambda *_, **__: pending.hidden, unused=self.skeleton.model.get_input_embeddings())
 
         def logits(hidden: Tensor) -> Tensor:
-            # Each token is a window of its own, so that no table of positions is overrun.
-            pending[:] = [hidden[:, None]]
+            pending.hidden = hidden[:, None]  # each token is a window of its own, so no table of positions is overrun
             ids = torch.zeros(len(hidden), 1, dtype=torch.long, device=hidden.device)
-            return shell(input_ids=ids, use_cache=False).logits[:, 0]
+            return shell(input_ids=ids, use_cache=False).logits.squeeze(1)
 
         return logits
 
