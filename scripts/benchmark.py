@@ -10,6 +10,8 @@ windows that wq cuts for itself, and otherwise run with their defaults. Run noth
 import argparse
 import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -24,8 +26,12 @@ from rich.table import Table
 
 SCRIPTS = Path(__file__).resolve().parent / "peers"
 WQ = [sys.executable, "-m", "wq"]
-PEERS = {"gptq": ["llm-compressor", "gptqmodel"], "awq": ["gptqmodel"], "gguf": ["llama.cpp"]}
-PEER_PACKAGES = {"llm-compressor": ["llmcompressor"], "gptqmodel": ["gptqmodel", "optimum"]}
+PEERS = {"gptq": ["llm-compressor", "gptqmodel", "auto-round"], "awq": ["gptqmodel"], "gguf": ["llama.cpp"]}
+PEER_PACKAGES = {
+    "llm-compressor": ["llmcompressor"],
+    "gptqmodel": ["gptqmodel", "optimum"],
+    "auto-round": ["auto-round", "gguf", "sentencepiece"],
+}
 
 
 def peer_python(name: str, environments: Path) -> Path:
@@ -70,12 +76,13 @@ def prepare(args: argparse.Namespace) -> None:
 
 
 def run_tool(tool: str, args: argparse.Namespace) -> list[dict]:
-    """A row for each artifact."""
-    name, output = tool, args.work / tool
+    """A row for each artifact. `tool` is a peer, or wq with any further flags."""
+    label, (tool, *flags) = re.sub(r"\W+", "-", tool), shlex.split(tool)
+    name, output = shlex.join([tool, *flags]), args.work / label
     shutil.rmtree(output, ignore_errors=True)
     if tool == "wq":
         command = [*WQ, args.method, args.model, "-o", output, "--calibration", args.calibration]
-        command += ["--samples", args.samples, "--seq-len", args.seq_len]
+        command += ["--samples", args.samples, "--seq-len", args.seq_len, *flags]
         types = [part for kind in args.types for part in ("--type", kind)]
         command += types if args.method == "gguf" else ["--bits", args.bits, "--group-size", args.group_size]
     else:
@@ -90,7 +97,7 @@ def run_tool(tool: str, args: argparse.Namespace) -> list[dict]:
             output,
         ]
     print(f"Running {name}", file=sys.stderr)
-    measured = measure(command, args.work / f"{tool}.log")
+    measured = measure(command, args.work / f"{label}.log")
     if args.method != "gguf" or "error" in measured:
         return [{"tool": name, "artifact": str(output), **measured}]
     files = {kind: next(iter([*output.glob(f"{kind}.gguf"), *output.glob(f"*-{kind}.gguf")])) for kind in args.types}
@@ -120,6 +127,24 @@ def print_table(rows: list[dict], texts: list[str]) -> None:
     Console(markup=False, width=140).print(table)
 
 
+def plot(rows: list[dict], text: str, path: Path) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for row in (row for row in rows if "error" not in row):
+        point = row["seconds"], row["kl"][text]
+        axes.plot(*point, "o", color="tab:blue" if row["tool"].startswith("wq") else "tab:gray")
+        axes.annotate(row["tool"], point, (0, 6), textcoords="offset points", ha="center", fontsize=8)
+    axes.set(xscale="log", xlabel="seconds", ylabel=f"KL on {Path(text).stem}")
+    axes.margins(0.15)
+    axes.set_ylim(bottom=0)
+    axes.xaxis.set_major_formatter("{x:g}")
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "wq"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
 def absolute_if_local(name: str) -> str:
     return str(Path(name).resolve()) if Path(name).exists() else name
 
@@ -131,7 +156,7 @@ def main() -> int:
     parser.add_argument("--text", type=absolute_if_local, action="append", help="held-out text (default: builtin)")
     parser.add_argument("--windows", type=int, default=16, help="scored from each text")
     parser.add_argument("--method", choices=PEERS, default="gptq")
-    parser.add_argument("--tools", nargs="+", choices=["wq", *PEER_PACKAGES, "llama.cpp"], help="default: all that can")
+    parser.add_argument("--tools", nargs="+", help="peers, wq, or such as 'wq --effort best'; default: all")
     parser.add_argument("--types", nargs="+", default=["Q4_K_M"], help="for gguf; a tool's time is for all of them")
     parser.add_argument("--bits", type=int, default=4)
     parser.add_argument("--group-size", type=int)
@@ -149,6 +174,7 @@ def main() -> int:
     score(rows, args)
     (args.work / "results.json").write_text(json.dumps(rows, indent=2) + "\n")
     print_table(rows, args.text)
+    plot(rows, args.text[0], args.work / "results.svg")
     return int(any("error" in row for row in rows))
 
 

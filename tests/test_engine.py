@@ -1,5 +1,8 @@
 """The solver against plain formulas, on seeded random problems."""
 
+import subprocess
+import sys
+
 import pytest
 import tiny
 import torch
@@ -140,3 +143,12 @@ def test_block_by_block_is_the_models_own_forward(source, model_type, arithmetic
     expected = tiny.build(model_type)(ids).logits.flatten(0, 1)
     errors = (runner.head()(batches[0].hidden.flatten(0, 1)) - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors.quantile(0.9 if model.skeleton.experts else 1.0) < 2 * tolerance  # rounding can reroute a token
+
+
+def test_the_sweep_keeps_to_the_threads_that_it_is_given():
+    code = (
+        "import torch; from wq.engine import grids, solver; from wq.scheme import Scheme; torch.set_num_threads(1);"
+        "solver.solve_without_data(torch.ones(1, 8), grids.IntegerGrid(Scheme(4, 8, True)));"
+        "assert torch.get_num_threads() == 1"
+    )
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

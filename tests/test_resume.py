@@ -59,7 +59,7 @@ def ranks(*arguments, dies="none"):
     launch = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", port]
     command = [sys.executable, *map(str, [*launch, "../dying.py", *arguments])]
     environment = os.environ | {"DIES": dies, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
 
 
 @pytest.mark.parametrize(

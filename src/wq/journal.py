@@ -26,7 +26,7 @@ class Journal:
         folder.mkdir(exist_ok=True)
 
     def commit(self, results: Mapping[str, Tensor], state: Iterable[Path] = (), lasting: Iterable[Path] = ()) -> None:
-        """`state` is what the next step starts from, and must leave alone. Any later step may read what is `lasting`."""
+        """`state` is what the next step starts from, and must leave alone. Later steps may read the `lasting`."""
         save_tensors(results, self._results(self.steps))
         entry = {
             "key": self._key,

@@ -140,7 +140,7 @@ def _work_folder(place: Destination, options: Options, ranks: Ranks) -> Path:
 
 def _shortage(job: Job, output: Path, work: Path) -> str | None:
     if job.work and SURELY_NEEDED * job.work.memory > (limit := memory.limit(job.work.device)):
-        return f"too little memory: this needs about {decimal(job.work.memory)}, and {job.work.device} has {decimal(limit)}"
+        return f"too little memory: this needs about {decimal(job.work.memory)}, and the limit is {decimal(limit)}"
     beside, scratch = job.disk_needed()
     needs: Counter[int] = Counter()
     for path, size, where in (

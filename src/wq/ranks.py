@@ -4,7 +4,8 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -21,10 +22,11 @@ PATIENCE = timedelta(hours=24)  # helpers wait while the leader converts and che
 class Ranks:
     number: int = 0
     count: int = 1
+    groups: dict[str, Any] = field(default_factory=dict)  # by the type of a tensor's device
 
     @classmethod
     def current(cls) -> "Ranks":
-        return cls(dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else ALONE
+        return _joined.get()
 
     @property
     def leads(self) -> bool:
@@ -38,7 +40,7 @@ class Ranks:
         if self.count > 1:
             with _peers():
                 for tensor in tensors:
-                    dist.all_reduce(tensor)
+                    self.groups[tensor.device.type].allreduce([tensor]).wait()
 
     def join(self, part: Tensor, sizes: Sequence[int]) -> Tensor:
         """Every rank's rows, end to end."""
@@ -49,7 +51,7 @@ class Ranks:
         with _peers():
             for rank, rows in enumerate(wholes):
                 if rows.numel():
-                    dist.broadcast(rows, rank)
+                    self.groups[rows.device.type].broadcast(rows, rank).wait()
         return torch.cat(wholes)
 
     def exchange(self, message: Any = None) -> list[Any]:
@@ -62,6 +64,7 @@ class Ranks:
 
 
 ALONE = Ranks()
+_joined = ContextVar("ranks", default=ALONE)
 
 
 def local_gpu() -> int:
@@ -73,12 +76,18 @@ def joined(device: torch.device) -> Iterator[Ranks]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "TORCHELASTIC_RUN_ID" not in os.environ:
         yield ALONE
         return
+    # Not torch's default group: the stock loaders would find it, and wait for ranks that never check anything.
     with _peers():
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+        store, number, count = next(dist.rendezvous("env://", timeout=PATIENCE))
+        backends: dict[str, Any] = {"cpu": dist.ProcessGroupGloo} | ({"cuda": dist.ProcessGroupNCCL} if device.type == "cuda" else {})
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+        stores = {kind: dist.PrefixStore(f"wq/{attempt}/{kind}", store) for kind in backends}
+        groups = {kind: backend(stores[kind], number, count, PATIENCE) for kind, backend in backends.items()}
+    token = _joined.set(Ranks(number, count, groups))
     try:
-        yield Ranks.current()
+        yield _joined.get()
     finally:
-        dist.destroy_process_group()
+        _joined.reset(token)
 
 
 @contextmanager

@@ -50,7 +50,7 @@ def overrides_by_layer(skeleton: Skeleton, settings: Packed) -> dict[str, dict[s
 
 
 def alike_sets(skeleton: Skeleton) -> list[list[str]]:
-    """Every layer, with those that must have its scheme: servers fuse some, and transformers has one for all experts."""
+    """Every layer, with those that must have its scheme: servers fuse some, and experts share one."""
     sets: dict[object, list[str]] = {}
     for layer in skeleton.layers:
         parent, _, leaf = layer.name.rpartition(".")
@@ -93,10 +93,8 @@ def _require_alike(skeleton: Skeleton, schemes: dict[str, Scheme]) -> None:
             if len(found) > 1 or not all(scheme and scheme.sym for scheme in found):
                 raise Refused("transformers loads experts only if all are quantized, symmetric and alike")
         elif len(found) > 1:
-            leaves = "/".join(name.rpartition(".")[2] for name in names)
-            raise Refused(
-                f"the patterns split {names[0].rpartition('.')[0]}.{leaves}, which servers run as one layer; treat them alike"
-            )
+            parent, leaves = names[0].rpartition(".")[0], "/".join(name.rpartition(".")[2] for name in names)
+            raise Refused(f"the patterns split {parent}.{leaves}, which servers run as one layer; treat them alike")
 
 
 def _matches(pattern: str, names: list[str], key: str, examples: list[Layer]) -> list[str]:

@@ -16,7 +16,9 @@ FEWEST_ROWS = 16
 WEIGHTS_AT_ONCE = 2**26
 
 
-def solve_coupled(weight: Tensor, factor: Factor, grid: Grid, outputs: list[Tensor], paths: int, ranks: Ranks) -> Quantized:
+def solve_coupled(
+    weight: Tensor, factor: Factor, grid: Grid, outputs: list[Tensor], paths: int, ranks: Ranks
+) -> Quantized:
     """Lowers tr(G E H Eᵀ). `outputs` is G for each part of the rows; without any, rows are independent."""
     solve_rows = partial(_solve_shared, factor=factor, grid=grid, paths=paths, ranks=ranks)
     if not outputs:

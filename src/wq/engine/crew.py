@@ -43,7 +43,9 @@ class Crew:
             for item in items:
                 run(item)
             return
-        futures = [self._workers[position % len(self._workers)].submit(run, item) for position, item in enumerate(items)]
+        futures = [
+            self._workers[position % len(self._workers)].submit(run, item) for position, item in enumerate(items)
+        ]
         try:
             for future in futures:
                 future.result()

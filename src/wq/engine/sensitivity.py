@@ -29,13 +29,13 @@ class Sensitivity:
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         self._tensors = tensors
 
-    def emphases(self, layers: tuple[str, ...], windows: int) -> Tensor | None:
-        """[windows, tokens]: the roots of weights whose mean is 1. In windows that were not measured, all are 1."""
+    def emphases(self, layers: tuple[str, ...]) -> Tensor | None:
+        """[windows, tokens]: the roots of weights whose mean is 1."""
         if f"{layers[0]}/tokens" not in self._tensors:
             return None
         norms = torch.stack([self._tensors[f"{name}/tokens"] for name in layers]).square().sum(0).sqrt()
         weights = (norms / _clipping_point(norms)).clamp(max=1) ** POWER
-        return nn.functional.pad((weights / weights.mean()).nan_to_num(1.0).sqrt(), (0, 0, 0, windows - len(norms)), value=1)
+        return (weights / weights.mean()).nan_to_num(1.0).sqrt()
 
     def outputs(self, layer: str) -> list[Tensor]:
         """G, damped, for each part of the rows."""
@@ -43,7 +43,9 @@ class Sensitivity:
         return [self._tensors[f"{layer}/outputs{part}"].float() for part in range(count)]
 
 
-def measure_sensitivity(runner: Runner, windows: Tensor, folder: Path, ranks: Ranks) -> Iterator[tuple[int, dict[str, Tensor]]]:
+def measure_sensitivity(
+    runner: Runner, windows: Tensor, folder: Path, ranks: Ranks
+) -> Iterator[tuple[int, dict[str, Tensor]]]:
     backward = Backward(runner, windows, folder, ranks)
     backward.through_head()
     for index, block, visit in backward.blocks():
@@ -86,11 +88,13 @@ class _BlockSums:
 
 
 def confirmed(first: Tensor, second: Tensor) -> Tensor:
-    """G from two halves of the windows. What they disagree on is noise, and the links between rows shrink by its share."""
+    """G from two halves of the windows. The links between rows shrink by the share that they disagree on."""
     mean = (first + second).nan_to_num_(0, 0, 0)
     diagonal = mean.diagonal() + MEDIAN_DAMPING * mean.diagonal().median() + 1e-30
     sizes = diagonal.sqrt()
-    links, noise = ((matrix / sizes / sizes[:, None]).fill_diagonal_(0).square().sum() for matrix in (mean, first - second))
+    links, noise = (
+        (matrix / sizes / sizes[:, None]).fill_diagonal_(0).square().sum() for matrix in (mean, first - second)
+    )
     kept = (1 - noise / links).nan_to_num(0).clamp(0, 1 / (1 + LEAST_DAMPING))
     mean.mul_(kept).diagonal().copy_(diagonal)
     return mean.div_(diagonal.mean())

@@ -106,7 +106,9 @@ def solve(weight: Tensor, factor: Factor, grid: Grid, units: Tensor | None = Non
                 swept = sweep(moved(tile_target, part.start, tile), tile, lanes)
                 codes[:, tile], errors[:, tile] = swept.codes, swept.errors
             scales[:, group], offsets[:, group] = (values.gather(1, swept.best)[:, 0] for values in lanes)
-    return Quantized(reordered(codes[::paths], factor.order.argsort()), scales[::paths], offsets[::paths], units, grid.levels)
+    return Quantized(
+        reordered(codes[::paths], factor.order.argsort()), scales[::paths], offsets[::paths], units, grid.levels
+    )
 
 
 def solve_without_data(weight: Tensor, grid: Grid) -> Quantized:

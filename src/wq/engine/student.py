@@ -30,7 +30,13 @@ class BlockResult:
 
 class StudentBlock:
     def __init__(
-        self, source: nn.Module, prefix: str, weights: Weights, grids: Mapping[str, Grid | None], paths: int, ranks: Ranks
+        self,
+        source: nn.Module,
+        prefix: str,
+        weights: Weights,
+        grids: Mapping[str, Grid | None],
+        paths: int,
+        ranks: Ranks,
     ) -> None:
         """A layer whose grid is None is only observed."""
         self.module = copy.deepcopy(source, {id(tensor): tensor for tensor in source.parameters()})

@@ -40,8 +40,10 @@ def sweep_tile(
     swept = Swept.empty(rows, columns)
     shares = torch.nn.functional.pad(feedback.T.tril(-1), (0, -columns % STEP))
     inputs = (tensor.contiguous().cpu().numpy() for tensor in (target, weight, shares, costs, scales, offsets))
-    threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-    numba.set_num_threads(threads)
+    allowed = torch.get_num_threads()
+    numba.set_num_threads(threads := min(allowed, numba.config.NUMBA_NUM_THREADS))
+    if torch.get_num_threads() != allowed:  # as Numba starts, it gives OpenMP all of the host's cores
+        torch.set_num_threads(allowed)
     _sweep(threads, *inputs, np.float32(top), np.array(levels, np.float32), *(tensor.numpy() for tensor in swept))
     return Swept(*(tensor.to(target.device) for tensor in swept))
 

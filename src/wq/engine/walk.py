@@ -46,7 +46,7 @@ class Walk:
         """Each student is one quantized model, given as the grids of the same layers. They share the source's pass."""
         self.runner, self.students, self.fold, self.ranks = runner, students, fold, ranks
         self._crew, self._effort = Crew(runner), effort
-        self._count, self._length = count, _ = windows.shape
+        count, self._length = windows.shape
         paired = torch.linspace(0, count - 1, effort.paired(count)).round().long()
         single = torch.ones(count, dtype=torch.bool).index_fill(0, paired, False).nonzero()[:, 0]
         split = partial(runner.split, length=self._length)
@@ -68,7 +68,10 @@ class Walk:
         """Blocks must come in order."""
         runner, prefix = self.runner, self.runner.skeleton.prefix(index)
         source = runner.block(index)
-        students = [StudentBlock(source, prefix, runner.weights, grids, self._effort.paths, self.ranks) for grids in self.students]
+        students = [
+            StudentBlock(source, prefix, runner.weights, grids, self._effort.paths, self.ranks)
+            for grids in self.students
+        ]
         layers = [name.removeprefix(prefix) for name in self.students[0] if name.startswith(prefix)]
         with runner.arithmetic.autocast():
             probe = partial(runner.run, source, index, self._probe.read(index))
@@ -76,7 +79,7 @@ class Walk:
                 stages = trace_stages(source, layers, probe)
                 folds = {stage: find_fold(source, stage, probe) if self.fold else None for stage in stages}
             self._advance(source, index, self._probe)
-        emphases = {stage: sensitivity.emphases(stage.layers, self._count) for stage in stages}
+        emphases = {stage: sensitivity.emphases(stage.layers) for stage in stages}
         moments = {stage: Moment(_columns(source, stage), runner.arithmetic) for stage in stages}
         running = threading.local()
 

@@ -97,7 +97,7 @@ def measure(source: Model, artifact: Weights, plain: Weights, windows: Tensor, d
         kl = compare(reference, [swapped], windows, "Checking one block")[0].summary()["kl"]
         if measured["kl"] > noise + FAULTY_BLOCK * kl:
             raise GateFailed(
-                f"{prefix.rstrip('.')} is faulty: rounding it plainly lowers the KL from {measured['kl']:.4g} to {kl:.4g}"
+                f"{prefix.rstrip('.')} is faulty: plain rounding lowers the KL from {measured['kl']:.4g} to {kl:.4g}"
             )
     return account
 

@@ -24,7 +24,7 @@ def file_size(source: GgufFile, types: Mapping[str, str]) -> int:
 def budget(
     source: GgufFile, planned: Mapping[str, str], modules: Mapping[str, list[str]], settings: Gguf
 ) -> tuple[Budget[str], list[str]]:
-    """And each unit's tensor. `modules` is by tensor. What wq cannot solve, or the user gave a type, stays as planned."""
+    """And each unit's tensor. `modules` is by tensor. What wq cannot solve, or the user typed, stays as planned."""
     assert settings.target_size
     units = {}
     for name, readers in modules.items():

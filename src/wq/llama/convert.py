@@ -23,7 +23,9 @@ REFUSALS = {
 }
 
 
-def convert(model: Model, work: Path, with_weights: bool = True, meanwhile: Callable[[], object] = lambda: None) -> Path:
+def convert(
+    model: Model, work: Path, with_weights: bool = True, meanwhile: Callable[[], object] = lambda: None
+) -> Path:
     view, output = prepare_view(model, work, with_weights), work / "source.gguf"
     # Any other checkpoint may hold values that are too small for float16, but none that are too large.
     outtype = "bf16" if model.dtype == torch.bfloat16 else "f16"
