@@ -82,3 +82,12 @@ def test_refusals_say_what_to_do_and_download_no_weights(wq_process, hub, source
     assert "model.safetensors" not in hub.downloads
     wq_process("gptq", "org/other", **hub.environment | {"HF_HUB_OFFLINE": "1"}).refused("cannot reach", code=1)
     assert not any(Path().iterdir())
+
+
+def test_a_dry_run_downloads_no_weights_and_the_card_names_the_source(wq_process, hub, source):
+    hub.add("org/open", source())
+    arguments = ("ptq", "org/open", "--bits", 4, "--json")
+    (plan,) = wq_process(*arguments, "--dry-run", **hub.environment).ok().json["outputs"]
+    assert not [*Path(hub.environment["HF_HOME"]).rglob("*.safetensors")]
+    assert abs(plan["bytes"] / wq_process(*arguments, **hub.environment).ok().json["weights"]["bytes"] - 1) < 0.01
+    assert "base_model: org/open" in Path("open-ptq/README.md").read_text()

@@ -20,4 +20,4 @@ def hash_json(value: Any) -> str:
 def checksum_file(path: Path) -> str:
     """Against accidents only, and ten times as fast."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -42,7 +42,7 @@ class Journal:
 
     def _resumable(self) -> list[int]:
         """The numbers of finished steps that this rank could go on from."""
-        states = []
+        states: list[dict[str, str]] = []
         try:
             while (entry := json.loads(self._entry(len(states)).read_bytes()))["key"] == self._key:
                 if not self._is_intact(entry["lasting"]):

@@ -79,7 +79,9 @@ def joined(device: torch.device) -> Iterator[Ranks]:
     # Not torch's default group: the stock loaders would find it, and wait for ranks that never check anything.
     with _peers():
         store, number, count = next(dist.rendezvous("env://", timeout=PATIENCE))
-        backends: dict[str, Any] = {"cpu": dist.ProcessGroupGloo} | ({"cuda": dist.ProcessGroupNCCL} if device.type == "cuda" else {})
+        backends: dict[str, Any] = {"cpu": dist.ProcessGroupGloo} | (
+            {"cuda": dist.ProcessGroupNCCL} if device.type == "cuda" else {}
+        )
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
         stores = {kind: dist.PrefixStore(f"wq/{attempt}/{kind}", store) for kind in backends}
         groups = {kind: backend(stores[kind], number, count, PATIENCE) for kind, backend in backends.items()}

@@ -26,7 +26,7 @@ FILE_KEYS = {"imatrix": "gguf", "load_awq": "awq", "load_quant": "awq"}  # and t
 MAX_RECIPE_BYTES = 256 * 1024
 
 _lower_case = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-_one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+_one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str) else value, list[str] | str)
 GgufName = Annotated[str, AfterValidator(str.upper)]
 BITS_PER_WEIGHT = re.compile(r"\s*(\d+\.?\d*)\s*bpw\s*", re.IGNORECASE)
 
@@ -62,7 +62,7 @@ class Section(Strict):
     target_size: Annotated[str, AfterValidator(_checked_size)] | None = None
     signed_scales: bool | None = None
     runtime: Annotated[Literal["vllm", "transformers", "llama.cpp", "ollama"] | None, _lower_case] = Field(
-        None, alias="for"
+        default=None, alias="for"
     )
 
     def target_bytes(self, weights: int, besides: int = 0) -> int:
@@ -110,7 +110,7 @@ class Ptq(Packed):
 
 class Gguf(Section):
     backend: Annotated[Literal["native", "llama.cpp"], _lower_case] = "native"
-    type: Annotated[list[GgufName], _one_or_many, Field(min_length=1)] = ["Q4_K_M"]
+    type: Annotated[list[GgufName], Field(min_length=1), _one_or_many] = ["Q4_K_M"]
     tensor_type: Annotated[list[str], _one_or_many] = []
     output_tensor_type: GgufName | None = None
     token_embedding_type: GgufName | None = None
@@ -120,12 +120,16 @@ class Gguf(Section):
     ollama: bool = False
 
 
+def _as_mapping(calibration: Any) -> Any:
+    return {"data": calibration} if isinstance(calibration, str) else calibration
+
+
 class Recipe(Strict):
     version: Literal[1] = 1
     model: str = Field(min_length=1)
     revision: str | None = None
     adapter: str | None = None
-    calibration: Calibration = Calibration()
+    calibration: Annotated[Calibration, BeforeValidator(_as_mapping, Calibration | str)] = Calibration()
     ptq: Ptq = Ptq()
     gptq: Packed = Packed()
     awq: Packed = Packed()
@@ -209,8 +213,7 @@ def _read(file: Path) -> dict[str, Any]:
         raise Refused(f"{file}: not valid YAML: {first_line(error)}") from error
     if not isinstance(keys, dict):
         raise Refused(f"{file}: a recipe is a mapping, such as 'model: facebook/opt-125m'")
-    if isinstance(keys.get("calibration"), str):
-        keys["calibration"] = {"data": keys["calibration"]}
+    keys["calibration"] = _as_mapping(keys.get("calibration"))
     return {name: value for name, value in keys.items() if value is not None or name not in Recipe.model_fields}
 
 

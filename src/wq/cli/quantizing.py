@@ -58,8 +58,8 @@ def quantizing(name: str, *groups: Flags) -> Callable[[Flags], Flags]:
         def command(**flags: Any) -> None:
             _run(name, flags)
 
-        signatures = map(inspect.signature, (_leading, own, *groups, _trailing))
-        parameters = [parameter for one in signatures for parameter in one.parameters.values()]
+        parts: list[Flags] = [_leading, own, *groups, _trailing]
+        parameters = [parameter for one in parts for parameter in inspect.signature(one).parameters.values()]
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         command.__doc__ = own.__doc__

@@ -44,7 +44,7 @@ class Backward:
         signs = torch.randint(2, (windows.numel() + 2**20,), generator=torch.Generator().manual_seed(0))
         self._signs = (2.0 * signs - 1).to(runner.arithmetic.device)
 
-    def through_head(self, watch: Callable[[Tensor], None] = lambda _: None) -> None:
+    def through_head(self, watch: Callable[[Tensor], object] = lambda _: None) -> None:
         """Comes first. `watch` sees the gradients at the logits. From here on, the last file holds the gradient."""
         head = self.runner.head()
 
