@@ -29,7 +29,7 @@ def test_generated_files_are_current():
 
 def test_every_example_parses():
     commands = typer.main.get_command(app).commands
-    examples = re.findall(r"(?m)^ *wq (\w+) (.*)$", PAGES)
+    examples = re.findall(rf"(?m)^ *wq ({'|'.join(commands)}) (.*)$", PAGES)
     assert len(examples) > 20
     for name, arguments in examples:
         commands[name].make_context(name, shlex.split(arguments, comments=True))

@@ -28,8 +28,8 @@ class Crew:
     def __init__(self, runner: Runner) -> None:
         self._arithmetic, threads = runner.arithmetic, torch.get_num_threads()
         entries = sum(layer.columns**2 for layer in runner.skeleton.layers) / len(runner.skeleton.blocks)
-        shared = runner.arithmetic.device.type == "cpu" and entries < NARROW_BELOW and threads > 1
-        size = min(threads, MOST_WORKERS)
+        size = max(size for size in range(1, MOST_WORKERS + 1) if threads % size == 0)
+        shared = runner.arithmetic.device.type == "cpu" and entries < NARROW_BELOW and size > 1
         self._workers = [_worker(number, threads // size) for number in range(size)] if shared else []
 
     def each(self, work: Callable[[T], object], items: Sequence[T]) -> None:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import groupby
 
 import torch
 from torch import Tensor, nn
@@ -53,7 +54,7 @@ class StudentBlock:
             return
         # Read again, because the block's copy may have been rounded to the type of the products.
         parts = [self._weights.read(f"{name}.weight") for name in names]
-        rows = list(map(len, parts))
+        rows = dict(zip(names, map(len, parts), strict=True))
         weight = torch.cat(parts).to(hessian.device, torch.float32).add_(statistics.correction())
         # The fewer the tokens, as for a rarely chosen expert, the nearer to treating all inputs alike.
         damp(hessian, max(MEDIAN_DAMPING, len(hessian) / max(1, statistics.tokens)))
@@ -64,15 +65,20 @@ class StudentBlock:
             hessian.div_(scales).div_(scales[:, None])
 
         factors: dict[int, Factor] = {}
-        for name, part in zip(names, weight.split(rows), strict=True):
-            if (grid := self._grids[name]) is None:
+        for grid, group in groupby(names, self._grids.__getitem__):
+            alike = list(group)
+            counts = [rows[name] for name in alike]
+            stacked, weight = weight[: sum(counts)], weight[sum(counts) :]
+            if grid is None:
                 continue
             if (size := grid.group_size(len(hessian))) not in factors:
                 factors[size] = factorize(hessian, size)
             if factors[size].extra_damping:
-                self.result.redamped.append(name)
-            outputs = sensitivity.outputs(name.removeprefix(self._prefix))
-            self._adopt(name, solve_coupled(part, factors[size], grid, outputs, self._paths, self._ranks), scales)
+                self.result.redamped += alike
+            outputs = [part for name in alike for part in sensitivity.outputs(name.removeprefix(self._prefix))]
+            solved = solve_coupled(stacked, factors[size], grid, outputs, self._paths, self._ranks)
+            for name, part in zip(alike, solved.split(counts), strict=True):
+                self._adopt(name, part, scales)
 
     def _adopt(self, name: str, solved: Quantized, scales: Tensor | None) -> None:
         """The running block is never folded, so that its activations stay comparable with the source's."""

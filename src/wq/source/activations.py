@@ -1,6 +1,6 @@
 """Activations wait in files between blocks. The page cache keeps them in memory for as long as they fit."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,7 +22,7 @@ class Stream:
 
     def read(self, index: int) -> Batch:
         hidden = torch.empty(self._batch.hidden.shape, dtype=self._batch.hidden.dtype)
-        with self.file(index).open("rb", buffering=0) as file:
+        with self.file(index).open("rb") as file:
             if file.readinto(hidden.view(torch.uint8).numpy().data) != hidden.nbytes:
                 raise OSError(f"{file.name} was cut short during this run")
         return replace(self._batch, hidden=hidden.to(self._batch.ids.device))
@@ -34,14 +34,13 @@ class Stream:
 
 
 def open_streams(
-    runner: Runner, batches: Iterable[tuple[Tensor, Tensor]], folder: Path, kept: int = 2, fresh: bool = True
+    runner: Runner, batches: Sequence[tuple[Tensor, Tensor]], folder: Path, kept: int = 2, fresh: bool = True
 ) -> list[Stream]:
     """batches: window numbers, and their ids. Unless `fresh`, the files are those of an earlier run."""
-    numbers, ids = zip(*batches, strict=True)
     folder.mkdir(exist_ok=True)
     streams = []
-    for position, batch in enumerate(runner.embed(ids)):
-        streams.append(Stream(batch, numbers[position], folder / str(position), kept))
+    for position, batch in enumerate(runner.embed(ids for _, ids in batches)):
+        streams.append(Stream(batch, batches[position][0], folder / str(position), kept))
         if fresh:
             streams[-1].write(0, batch.hidden)
     return streams
