@@ -36,7 +36,7 @@ def available(device: torch.device) -> int:
 def reuse_freed_memory() -> None:
     """By default each batch's activations go back to the kernel and are faulted in again, for a sixth of the time."""
     if _IS_GLIBC:
-        _LIBC.mallopt(_TRIM_THRESHOLD, 2**30)
+        _LIBC.mallopt(_TRIM_THRESHOLD, 2**28)
         _LIBC.mallopt(_MMAP_THRESHOLD, 2**25)
         _LIBC.mallopt(_ARENA_MAX, 1)  # or each thread would keep holes of its own
 

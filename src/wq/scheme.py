@@ -37,6 +37,8 @@ class Quantized:
     def stack(cls, parts: Sequence["Quantized"]) -> "Quantized":
         import torch
 
+        if len(parts) == 1:
+            return parts[0]
         codes, scales, offsets, units = map(torch.cat, zip(*(part._tensors() for part in parts), strict=True))
         return cls(codes, scales, offsets, units, parts[0].levels)
 

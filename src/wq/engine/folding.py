@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from wq.engine.grids import storable
-from wq.engine.solver import factorize
+from wq.engine.solver import divide, factorize
 from wq.engine.stages import Stage, watching
 from wq.scheme import Quantized
 from wq.source.architectures import IN_EXPERT
@@ -51,7 +51,7 @@ def find_fold(block: nn.Module, stage: Stage, run: Callable[[], Tensor]) -> Fold
 def choose_scales(weight: Tensor, hessian: Tensor, fold: Fold) -> Tensor:
     """One factor for each of the producer's channels: (d / σ²)^¼, which balances a column's cost against its size."""
     factor = factorize(hessian, len(hessian))
-    inverse = torch.linalg.solve_triangular(factor.root, torch.eye(len(hessian), device=weight.device), upper=True)
+    inverse = divide(torch.eye(len(hessian), device=weight.device), factor.root, upper=True)
     costs = inverse.square_().sum(0).reciprocal()[factor.order.argsort()]
     squares = weight.square()
     variances = (squares / squares.mean(1, keepdim=True)).nan_to_num_(0).mean(0)

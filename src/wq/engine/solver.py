@@ -10,6 +10,7 @@ from torch import Tensor
 
 from wq.engine.grids import Grid
 from wq.engine.sweep import LANES, Swept, sweep_tile
+from wq.machine import linear
 from wq.scheme import Quantized
 
 TILE = 128  # columns per sweep; its cost for each weight grows with this
@@ -62,9 +63,20 @@ def factorize(hessian: Tensor, group_size: int) -> Factor:
     for attempt in range(8):
         lower, failed_at = torch.linalg.cholesky_ex(matrix.T)  # the same matrix, laid out as LAPACK wants it
         if not failed_at:
+            del matrix
             return Factor(order, lower.flip(0, 1), extra_damping=attempt > 0)
         matrix.diagonal().mul_(1 + 0.02 * 4**attempt)
     raise ArithmeticError("the input statistics cannot be factorized")
+
+
+def divide(matrix: Tensor, triangle: Tensor, upper: bool) -> Tensor:
+    """matrix triangle⁻¹, in place. By panels, since `linear` is up to three times as fast as LAPACK's own products."""
+    panels = _slices(slice(0, len(triangle)), PANEL if matrix.is_cpu else len(triangle))
+    for panel in panels if upper else reversed(panels):
+        done = slice(panel.start) if upper else slice(panel.stop, None)
+        rest = matrix[:, panel] - linear(matrix[:, done], triangle[done, panel].T)
+        matrix[:, panel] = torch.linalg.solve_triangular(triangle[panel, panel], rest, upper=upper, left=False)
+    return matrix
 
 
 def solve(weight: Tensor, factor: Factor, grid: Grid, units: Tensor | None = None, paths: int = 1) -> Quantized:
@@ -88,7 +100,7 @@ def solve(weight: Tensor, factor: Factor, grid: Grid, units: Tensor | None = Non
 
     groups = iter((factor.order[::size] // size).tolist())
     for panel in _slices(slice(0, columns), size * max(1, PANEL // size)):
-        targets = moved(weight[:, panel], 0, panel)
+        targets = weight[:, panel] + linear(errors[:, : panel.start], feedback[: panel.start, panel].T)
         for part, group in zip(_slices(panel, size), groups, strict=False):
             target = moved(targets[:, part.start - panel.start :][:, :size], panel.start, part)
             lanes = grid.candidates(target, units[:, group].repeat_interleave(paths, 0))

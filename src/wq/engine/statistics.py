@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from wq.engine.crew import Sum
-from wq.engine.solver import damp, factorize, reordered
+from wq.engine.solver import damp, divide, factorize, reordered
 from wq.machine import Arithmetic, linear
 from wq.ranks import Ranks
 
@@ -97,12 +97,13 @@ class Statistics:
         hessian = mean_of(self._paired)
         hessian.diagonal().mul_(1 + RIDGE)
         factor = factorize(damp(hessian, RIDGE_OF_MEDIAN), len(hessian))
+        del hessian
         fits = []
         for total, tokens in zip(drifts, counts, strict=True):
             drift = reordered(total, factor.order).div_(tokens)
-            fits.append(torch.linalg.solve_triangular(factor.root.T, drift, upper=False, left=False))
+            fits.append(divide(drift, factor.root.T, upper=False))
         mean, spread = (fits[0] + fits[1]) / 2, (fits[0] - fits[1]) / 2
-        fit = torch.linalg.solve_triangular(factor.root, mean, upper=True, left=False)
+        fit = divide(mean.clone(), factor.root, upper=True)
         fit = reordered(fit, factor.order.argsort())
         if self._drift_is_of_inputs:
             mean, spread, fit = (linear(self._weight.float(), matrix.T) for matrix in (mean, spread, fit))

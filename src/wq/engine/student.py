@@ -48,17 +48,20 @@ class StudentBlock:
         names = [self._prefix + name for name in stage.layers]
         if not statistics.is_finite():
             raise Refused(f"the input of {names[0]} is NaN or infinite on the calibration text")
-        hessian = statistics.hessian()
+        solved_here = any(self._grids[name] for name in names)
+        correction = statistics.correction() if solved_here else 0.0  # before H, which would add to its peak
+        hessian, tokens = statistics.hessian(), statistics.tokens
+        del statistics
         self.result.importance |= dict.fromkeys(names, hessian.diagonal().clone())
-        if not any(self._grids[name] for name in names):
+        if not solved_here:
             return
         # Read again, because the block's copy may have been rounded to the type of the products.
         parts = [self._weights.read(f"{name}.weight") for name in names]
         rows = dict(zip(names, map(len, parts), strict=True))
-        weight = torch.cat(parts).to(hessian.device, torch.float32).add_(statistics.correction())
+        weight = torch.cat(parts).to(hessian.device, torch.float32).add_(correction)
+        del parts, correction
         # The fewer the tokens, as for a rarely chosen expert, the nearer to treating all inputs alike.
-        damp(hessian, max(MEDIAN_DAMPING, len(hessian) / max(1, statistics.tokens)))
-        del statistics
+        damp(hessian, max(MEDIAN_DAMPING, len(hessian) / max(1, tokens)))
         scales = self._fold(fold, choose_scales(weight, hessian, fold)) if fold else None
         if scales is not None:
             weight.mul_(scales)

@@ -156,6 +156,7 @@ class Walk:
                 self._crew.each(partial(measure, stage, statistics), positions)
                 if stage is stages[-1] or weight.numel() > TRIM_ABOVE:
                     memory.trim()
+                del single, weight
                 for student in students:
                     statistics[0].add_up(self.ranks)
                     student.solve(stage, statistics.pop(0), folds[stage], sensitivity)
