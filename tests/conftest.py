@@ -130,7 +130,7 @@ def no_conversion(monkeypatch, converted):
     """The converter takes seconds to start."""
 
     def convert(*_, meanwhile):
-        meanwhile()
+        list(meanwhile)
         return converted
 
     monkeypatch.setattr("wq.jobs.gguf_source.convert", convert)

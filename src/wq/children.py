@@ -7,7 +7,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,8 +67,9 @@ def run(
     environment: Mapping[str, str] | None = None,
     cwd: Path | None = None,
     check: bool = True,
-    meanwhile: Callable[[], object] = lambda: None,
+    meanwhile: Iterable[object] = (),
 ) -> Finished:
+    """`meanwhile` is work of our own, in steps, which is given up if the child fails."""
     program = shutil.which(str(command[0])) or str(command[0])
     with tempfile.TemporaryFile() as log, ExitStack() as stack:
         child = psutil.Popen(
@@ -81,7 +82,9 @@ def run(
             start_new_session=True,
         )
         stack.callback(_end_group, child)
-        meanwhile()
+        for _ in meanwhile:
+            if child.poll():
+                break
         report = stack.enter_context(progress.bar(description, 1)) if description else lambda _: None
         done, peak, reported = 0.0, 0, time.monotonic()
         while child.poll() is None:

@@ -46,13 +46,12 @@ def make_plan(command: str, recipe: Recipe, options: Options, device: torch.devi
     model = open_source(recipe, options)
     if combination.scheme == "int4" and model.dtype != torch.bfloat16:
         raise Refused(f"TorchAO's int4 needs a bf16 model, and {model.name} is not one; `wq ptq --bits 4` takes it")
+    needs_symmetry = bool(settings.signed_scales or model.skeleton.experts)  # transformers drops experts' zero points
     defaults = {
         "backend": combination.backend,
         "bits": (combination.bits or (4,))[0],
         "group_size": combination.default_group_size,
-        # transformers decodes experts without their zero points.
-        "sym": combination.sym[0]
-        or bool(settings.signed_scales or (model.skeleton.experts and True in combination.sym)),
+        "sym": combination.sym[0] or (needs_symmetry and True in combination.sym),
         "fold": combination.fold[0],
     } | ({"scheme": combination.scheme} if combination.scheme else {})
     if settings.loaded_file:
@@ -79,15 +78,15 @@ def make_plan(command: str, recipe: Recipe, options: Options, device: torch.devi
 def _first_that_fits(combination: Combination, settings: Packed, model: Model) -> tuple[Format, dict[str, Scheme], int]:
     """Of the formats that may be chosen. If none does, the first one's refusal stands."""
     runtime, refusals = runtimes.NAMES.get(settings.runtime or ("vllm" if settings.tp else "")), []
-    require_heads_divide(model.config.get_text_config(), settings.tp or 1)
+    if settings.tp:
+        require_heads_divide(model.config.get_text_config(), settings.tp)
     for name in possible_formats(combination, settings, model):
         try:
             schemes, group_size = select_schemes(model.skeleton, settings, FORMATS[name], combination.scheme or "int")
             if runtime:
                 config = FORMATS[name].config(schemes, [], []) | settings.backend_options
-                if why := runtimes.verdicts(name, config, model.config.model_type, bool(model.skeleton.experts))[
-                    runtime
-                ]:
+                verdicts = runtimes.verdicts(name, config, model.config.model_type, bool(model.skeleton.experts))
+                if why := verdicts[runtime]:
                     raise Refused(f"{runtime} would not take this {name} artifact: {why}")
             return FORMATS[name], schemes, group_size
         except Refused as refusal:

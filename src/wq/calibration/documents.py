@@ -152,7 +152,7 @@ def _csv_rows(path: Path) -> Iterator[tuple[str, Any]]:
                     yield place, dict(zip(header, row, strict=False))
             return
     if text.strip():
-        raise Refused(f"{path} has no column named text, content or prompt")
+        raise Refused(f"{path} has no column named text, content, prompt or question")
 
 
 def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:

@@ -3,6 +3,7 @@
 import math
 import re
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from wq import progress
 from wq.calibration.documents import read_corpus
 from wq.errors import GateFailed, Refused
 from wq.evaluate.check import WINDOW_LENGTH, WINDOWS, judge
-from wq.evaluate.quality import last_hidden
 from wq.gguf_file.header import FLOAT_TYPES, GgufFile
 from wq.llama.programs import LlamaCpp
 from wq.machine import faithful_arithmetic
@@ -33,12 +34,15 @@ class Reference:
     def __init__(self, llama: LlamaCpp, path: Path, length: int) -> None:
         self.llama, self.path, self.length = llama, path, length
 
-    @classmethod
-    def of_model(cls, llama: LlamaCpp, model: Model, windows: Tensor, device: torch.device, path: Path) -> "Reference":
+    def record(self, model: Model, windows: Tensor, device: torch.device) -> Iterator[None]:
+        """Writes the file, a block at each step."""
         runner = Runner(model.skeleton, model.checkpoint, faithful_arithmetic(device, model.dtype))
-        count, length = windows.shape
-        hidden, head = last_hidden(runner, windows)[:, length // 2 :], runner.head()
-        with path.open("wb") as file:
+        (count, length), batches = windows.shape, list(runner.embed(runner.split(windows)))
+        for index in progress.track(range(len(model.skeleton.blocks)), "Measuring the source"):
+            runner.advance(index, batches)
+            yield
+        hidden, head = torch.cat([batch.hidden[:, length // 2 : -1] for batch in batches]), runner.head()
+        with self.path.open("wb") as file:
             for index, window in enumerate(hidden):
                 logits = head(window)
                 if not logits.sum(dtype=torch.float32).isfinite():
@@ -48,7 +52,6 @@ class Reference:
                     file.write(windows.int().numpy().tobytes())
                 for part in logits.split(16):
                     file.write(_encode(part).cpu().numpy().tobytes())
-        return cls(llama, path, length)
 
     @classmethod
     def of_gguf(cls, llama: LlamaCpp, source: GgufFile, path: Path) -> "Reference":

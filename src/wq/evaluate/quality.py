@@ -74,7 +74,7 @@ def compare(
             report(done := done + amount)
 
         def logits_of(runner: Runner, ids: Tensor) -> Iterator[Tensor]:
-            hidden = last_hidden(runner, ids, step).flatten(0, 1)
+            hidden = _last_hidden(runner, ids, step).flatten(0, 1)
             memory.trim()
             if runner.same_head_as not in heads:
                 heads[runner.same_head_as] = runner.same_head_as.head()
@@ -98,7 +98,7 @@ def compare(
     return [Quality(*values.view(4, len(windows), -1)) for values in figures]
 
 
-def last_hidden(runner: Runner, ids: Tensor, step: Callable[[], None] = lambda: None) -> Tensor:
+def _last_hidden(runner: Runner, ids: Tensor, step: Callable[[], None]) -> Tensor:
     """The last block's output [windows, tokens - 1, width], at each position that has a next token."""
     batches = list(runner.embed(runner.split(ids)))
     for index in range(len(runner.skeleton.blocks)):

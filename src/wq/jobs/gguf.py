@@ -207,22 +207,22 @@ class GgufJob(Job):
 
 def _require_consistent(recipe: Recipe, source_is_gguf: bool, calibrated: bool) -> None:
     settings, native = recipe.gguf, recipe.gguf.backend == "native"
-    tuning = "--target-size" if settings.target_size else f"--effort {settings.effort}" * (settings.effort != "fast")
-    runtime = runtimes.NAMES.get(settings.runtime or "llama.cpp", "")
-    objections = {
-        "--fold is not for GGUF, whose tensors must stay the converter's; use wq awq": settings.fold,
-        "the native backend needs the Hugging Face model; for a GGUF source use --backend llama.cpp": native
-        and source_is_gguf,
-        "the native backend measures more than an importance matrix holds; use --backend llama.cpp": native
-        and settings.imatrix,
-        f"{settings.imatrix}: no such file": settings.imatrix and not Path(settings.imatrix).expanduser().is_file(),
-        "an adapter can only be merged into a Hugging Face model, not into a GGUF": source_is_gguf and recipe.adapter,
-        f"{tuning} needs the native backend, and calibration": tuning and not (native and calibrated),
-        "--target-size makes one file, so give at most one --type": settings.target_size and settings.type[1:],
-        f"{runtime} would not take a GGUF: {(why := runtimes.verdicts('gguf')[runtime])}; use wq gptq or wq awq": why,
-    }
-    if objection := next((text for text, applies in objections.items() if applies), None):
-        raise Refused(objection)
+    if settings.fold:
+        raise Refused("--fold is not for GGUF, whose tensors must stay the converter's; use wq awq")
+    if native and source_is_gguf:
+        raise Refused("the native backend needs the Hugging Face model; for a GGUF source use --backend llama.cpp")
+    if native and settings.imatrix:
+        raise Refused("the native backend measures more than an importance matrix holds; use --backend llama.cpp")
+    if settings.imatrix and not Path(settings.imatrix).expanduser().is_file():
+        raise Refused(f"{settings.imatrix}: no such file")
+    if source_is_gguf and recipe.adapter:
+        raise Refused("an adapter can only be merged into a Hugging Face model, not into a GGUF")
+    if (settings.target_size or settings.effort != "fast") and not (native and calibrated):
+        raise Refused("--target-size and --effort need the native backend, and calibration")
+    if settings.target_size and settings.type[1:]:
+        raise Refused("--target-size makes one file, so give at most one --type")
+    if (runtime := runtimes.NAMES.get(settings.runtime or "")) and (why := runtimes.verdicts("gguf")[runtime]):
+        raise Refused(f"{runtime} would not take a GGUF: {why}; use wq gptq or wq awq")
 
 
 def nominal_bits(file_type: str) -> int:

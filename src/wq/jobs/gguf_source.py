@@ -56,14 +56,12 @@ class ModelSource:
 
     def open(self, llama: LlamaCpp, work: Path, device: torch.device) -> tuple[GgufFile, Reference]:
         """As a 16-bit file, and with what it predicts."""
-        model, references = self.model, []
+        model, windows = self.model, check_windows(self.model)
         model.checkpoint.require_finite()
-
-        def measure() -> None:
-            with threads(max(1, torch.get_num_threads() - 1)):  # the converter uses one
-                references.append(Reference.of_model(llama, model, check_windows(model), device, work / "reference"))
-
-        return GgufFile(convert(model, work, meanwhile=measure)), references[0]
+        reference = Reference(llama, work / "reference", windows.shape[1])
+        with threads(max(1, torch.get_num_threads() - 1)):  # the converter uses one
+            converted = convert(model, work, meanwhile=reference.record(model, windows, device))
+        return GgufFile(converted), reference
 
     def as_hollow_gguf(self, work: Path) -> Path:
         path, skeleton = convert(self.model, work, with_weights=False), self.model.skeleton

@@ -3,7 +3,7 @@
 import re
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -23,9 +23,7 @@ REFUSALS = {
 }
 
 
-def convert(
-    model: Model, work: Path, with_weights: bool = True, meanwhile: Callable[[], object] = lambda: None
-) -> Path:
+def convert(model: Model, work: Path, with_weights: bool = True, meanwhile: Iterable[object] = ()) -> Path:
     view, output = prepare_view(model, work, with_weights), work / "source.gguf"
     # Any other checkpoint may hold values that are too small for float16, but none that are too large.
     outtype = "bf16" if model.dtype == torch.bfloat16 else "f16"
