@@ -55,7 +55,7 @@ def test_native_with_calibration(wq, source, quick, meant, model_type, flags):
     "flags", [[2], [3, "--sym"], [4, "--format", "awq"], [4, "--format", "gptq"], [8, "--group-size", -1]]
 )
 def test_ptq_packs_without_running_the_model(wq, source, monkeypatch, flags):
-    monkeypatch.setattr("wq.backends.native.Runner", None)
+    monkeypatch.setattr("wq.backends.native.JournaledWalk", None)
     record = wq("ptq", source(), "-o", "out", "--bits", *flags, "--json").ok().json
     assert_stock_logits_match("out", source(), decoded("out"))
     assert record["weights"]["bits_per_quantized_weight"] < flags[0] + 0.5

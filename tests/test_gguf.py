@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import gguf
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -14,6 +15,7 @@ from stock import IDS
 from transformers import AutoModelForCausalLM
 
 from wq.backends.native_gguf import Solved
+from wq.gguf_file.header import GgufFile
 from wq.llama.programs import PROGRAMS, find_llama_cpp
 
 
@@ -102,10 +104,18 @@ def test_tinyllama_recipe_runs_unchanged(wq_process, hub, tmp_path):
     wq_process("gguf", "tinyllama", "--strict", **hub.environment).refused("--strict", "fall back", code=3)
 
 
-def test_the_check_catches_wrong_bytes(wq, wide, quick, no_conversion, monkeypatch):
-    add = Solved.add
-    monkeypatch.setattr(Solved, "add", lambda self, placement, rows: add(self, placement, rows.roll(1, 0)))
-    wq("gguf", wide, *quick).refused("KL", code=3)
+@pytest.mark.parametrize("wrong", ["", "blk.1.attn_k"])
+def test_the_check_catches_wrong_bytes(wq, wide, quick, no_conversion, monkeypatch, wrong):
+    write_into = Solved.write_into
+
+    def rolling(solved, path):
+        write_into(solved, path)
+        file = GgufFile(path)
+        for name in {placement.name for placement, _, _ in solved.parts if placement.name.startswith(wrong)}:
+            file.rows(name, writable=True)[:] = np.roll(file.rows(name), 1, 0)
+
+    monkeypatch.setattr(Solved, "write_into", rolling)
+    wq("gguf", wide, *quick).refused(wrong, "anything like its source", code=3)
     assert not any(Path().iterdir())
 
 

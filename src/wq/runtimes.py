@@ -75,7 +75,7 @@ def _objection(rule: Takes | str, format_name: str, config: Mapping[str, Any]) -
         return "it takes GPTQ at one width, and with no quantized head"
     for bits, group_size in _widths_and_groups(config):
         if rule.bits and bits not in rule.bits:
-            return f"it takes {format_name} at {', '.join(map(str, rule.bits))} bits"
+            return f"it takes {format_name} at {' or '.join(map(str, rule.bits))} bits"
         if rule.group_sizes and (group_size or -1) not in rule.group_sizes:
             return "it takes groups of 32, 64 or 128, or per row"
     return None

@@ -15,6 +15,7 @@ from wq import progress
 from wq.calibration.documents import read_corpus
 from wq.errors import GateFailed, Refused
 from wq.evaluate.check import WINDOW_LENGTH, WINDOWS, judge
+from wq.evaluate.probe import SAMPLED_ROWS, require_related
 from wq.gguf_file.header import FLOAT_TYPES, GgufFile
 from wq.llama.programs import LlamaCpp
 from wq.machine import faithful_arithmetic
@@ -128,6 +129,11 @@ def _require_sound(file: GgufFile, source: GgufFile, name: str, close: bool) -> 
     rows, columns = len(file.rows(name)), file.tensors[name].shape[-1]
     close = close and file.tensors[name].type not in FLOAT_TYPES
     error = size = 0.0
+    if (entry := file.tensors[name]).type not in FLOAT_TYPES:
+        sample = (
+            torch.from_numpy(one.decode(name, slice(0, rows, -(-rows // SAMPLED_ROWS)))) for one in (file, source)
+        )
+        require_related(name, next(sample), next(sample), 8 * entry.size // entry.count)
     for start in range(0, rows, step := max(1, WEIGHTS_PER_CHUNK // columns)):
         with np.errstate(all="ignore"):
             values = torch.from_numpy(file.decode(name, slice(start, start + step)))

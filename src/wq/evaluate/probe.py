@@ -13,30 +13,35 @@ from wq.source.runner import Batch, Runner
 PROBE_TOKENS = 64
 SAMPLED_ROWS = 256
 UNRELATED_BELOW = 0.1  # cosine with the source's weight
+VANISHING = 1e-4  # float16 scales can lose smaller weights
 MOSTLY_CORRECTION = 5  # a weight this many times its source's size has little to do with it, and may still be right
 
 
 @dataclass(frozen=True)
 class InspectedLayers:
-    """Fails on a layer that no rounding, correction or folding could have made of its source."""
-
     artifact: Weights
     source: Weights
     schemes: Mapping[str, Scheme]
 
     def read(self, name: str) -> Tensor:
         tensor, scheme = self.artifact.read(name), self.schemes.get(name.removesuffix(".weight"))
-        if scheme and scheme.bits > 1 and name.endswith(".weight"):
+        if scheme and name.endswith(".weight"):
             step = max(1, len(tensor) // SAMPLED_ROWS)
-            found, original = (one[::step].cpu().float().flatten() for one in (tensor, self.source.read(name)))
-            size, original_size = (one.square().mean().sqrt() for one in (found, original))
-            if original_size > 1e-6 and size < MOSTLY_CORRECTION * original_size:
-                if not size or (found * original).mean() < UNRELATED_BELOW * size * original_size:
-                    raise GateFailed(f"{name} does not decode to anything like its source")
-                # A grid spans some four standard deviations, so this is half a step.
-                if (found.mean() / size - original.mean() / original_size).abs() > max(0.12, 2 / 2**scheme.bits):
-                    raise GateFailed(f"{name} decodes to its source plus a constant; its zero points are wrong")
+            require_related(name, tensor[::step], self.source.read(name)[::step], scheme.bits)
         return tensor
+
+
+def require_related(name: str, found: Tensor, original: Tensor, bits: float) -> None:
+    """Fails on a weight that no rounding, correction or folding could have made of its source."""
+    found, original = found.cpu().float(), original.cpu().float()
+    size, original_size = (one.square().mean().sqrt() for one in (found, original))
+    if bits < 2 or original_size < VANISHING or size > MOSTLY_CORRECTION * original_size:
+        return
+    if (found * original).mean() <= UNRELATED_BELOW * size * original_size:
+        raise GateFailed(f"{name} does not decode to anything like its source")
+    # A grid spans some four standard deviations, so this is half a step.
+    if (found.mean() / size - original.mean() / original_size).abs() > max(0.12, 2 / 2**bits):
+        raise GateFailed(f"{name} decodes to its source plus a constant; its zero points are wrong")
 
 
 class ProbedRunner(Runner):

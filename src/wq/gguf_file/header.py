@@ -105,4 +105,4 @@ class GgufFile:
 
     def decode(self, name: str, rows: slice = slice(None)) -> np.ndarray:
         """float32 [rows, columns], by the `gguf` package's code."""
-        return dequantize(np.asarray(self.rows(name)[rows]), GGMLQuantizationType[self.tensors[name].type])
+        return dequantize(np.ascontiguousarray(self.rows(name)[rows]), GGMLQuantizationType[self.tensors[name].type])
