@@ -15,7 +15,7 @@ from wq.source.architectures import FUSED_LAYERS, IN_EXPERT
 from wq.source.model import Model
 from wq.source.skeleton import Layer
 
-LIBRARY_BYTES = 700 * 10**6  # torch, transformers and the stock loaders, once imported
+LIBRARY_BYTES = 1100 * 10**6  # torch, transformers and the stock loaders, once imported
 START_SECONDS = 15
 # Fitted on a CPU, and guessed for a GPU: a pass's time over that of its products, and a core's time for a weight.
 OVERHEAD = 1.7
