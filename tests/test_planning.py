@@ -154,3 +154,9 @@ def test_the_model_card(wq, source, quick, tmp_path):
     assert str(record["check"]["kl"]) in card.text and "group_size: 128" in card.text
     assert "<b>" not in card.text.partition("## Recipe")[0] and str(tmp_path.parent) not in card.content
     assert "README.md" in record["files"]
+
+
+def test_a_target_size_flag_stands_in_for_a_recipes_bits(wq, source, quick):
+    Path("r.yaml").write_text(yaml.safe_dump({"model": str(source()), "awq": {"bits": 4}}))
+    assert planned(wq, "awq", "r.yaml", *quick, "--target-size", "0.8MB")["bytes"] == 800_000
+    wq("gptq", source("gpt2"), "--target-size", "1MB").refused("wq gguf")

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from wq.journal import Journal
+from wq.machine import threads
 
 # The command line, in a process that the named rank kills as it is about to commit its second block.
 DYING = """
@@ -121,3 +122,15 @@ def test_two_ranks_with_a_backward_pass_into_gguf(wq, wide, quick):
     alone, shared = wq(*arguments, "-o", "alone").ok().json, ranks(*arguments, "-o", "out")
     assert shared.returncode == 0, shared.stderr
     assert json.loads(shared.stdout)["check"]["kl"] == pytest.approx(alone["check"]["kl"], rel=0.15)
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "mixtral", "qwen3_5"])
+def test_batches_on_two_threads_give_the_same_bytes_after_a_stop(wq, source, text, interrupted, model_type):
+    arguments = ("gptq", source(model_type), "--calibration", text, "--seq-len", 64, "--effort", "balanced", "--json")
+    with threads(1):  # and puts the count back afterwards
+        alone = wq(*arguments, "--threads", 1, "-o", "alone").ok().json
+        shared = wq(*arguments, "--threads", 2, "-o", "unbroken").ok().json
+        interrupted(2, *arguments, "--threads", 2)
+        wq(*arguments, "--threads", 2, "-o", "out").ok()
+    assert shared["check"]["kl"] == pytest.approx(alone["check"]["kl"], rel=0.15)
+    assert contents("out") == contents("unbroken")

@@ -90,6 +90,8 @@ def possible_formats(combination: Combination, settings: Packed, model: Model) -
             f"`{combination}` takes {', '.join(combination.model_types)}, not {model_type}; use the native backend"
         )
     loadable = [name for name in combination.formats if model.architecture.loader(name)]
+    if settings.target_size and CT not in loadable:
+        raise Refused(f"no stock loader takes {model_type} with mixed widths; `wq gguf --target-size` can")
     given = settings.format or (CT if settings.target_size else None)
     # `ptq` promises no particular format, only one that loads, and so do these.
     if (

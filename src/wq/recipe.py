@@ -155,6 +155,8 @@ def load_recipe(source: str, command: str, flags: Mapping[str, Any]) -> Recipe:
     if file:
         _validate(keys, f"{file.name}: ")
         _anchor_paths(keys, file.parent)
+    if flags.get("target_size"):
+        keys.get(command, {}).pop("bits", None)  # the flag stands in for it
     for name, value in flags.items():
         if value is None:
             continue
