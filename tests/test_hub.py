@@ -1,9 +1,11 @@
 """Models and data sets from a stand-in Hub. The Hub's address is read at import, so each run is a process."""
 
 import gzip
+import io
 import json
 from pathlib import Path
 
+import pyarrow.parquet
 import tiny
 import torch
 from stock import IDS, load
@@ -91,3 +93,18 @@ def test_a_dry_run_downloads_no_weights_and_the_card_names_the_source(wq_process
     assert not [*Path(hub.environment["HF_HOME"]).rglob("*.safetensors")]
     assert abs(plan["bytes"] / wq_process(*arguments, **hub.environment).ok().json["weights"]["bytes"] - 1) < 0.01
     assert "base_model: org/open" in Path("open-ptq/README.md").read_text()
+
+
+def test_wikitext2_is_scored_as_the_papers_do(wq_process, hub, source):
+    lines = ["", " = A title = \n", *(f"{paragraph}\n" for paragraph in PARAGRAPHS[:12])]
+    table = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table({"text": lines}), table)
+    card = b"---\nconfigs: [{config_name: wikitext-2-raw-v1, data_files: [{split: test, path: raw/test-*}]}]\n---\n"
+    hub.add("Salesforce/wikitext", {"README.md": card, "raw/test-0.parquet": table.getvalue()}, kind="dataset")
+    flags = ("--baseline", source(), "--text", "wikitext2", "--seq-len", 128, "--no-speed", "--json")
+    quality = wq_process("eval", source(), *flags, **hub.environment).ok().json["artifacts"][0]["quality"]["wikitext2"]
+
+    ids = torch.tensor(tiny.tokenizer()("\n\n".join(lines)).input_ids)
+    windows = ids[: len(ids) // 128 * 128].view(-1, 128)
+    assert quality["tokens"] == 127 * len(windows)
+    assert abs(quality["ppl"] / tiny.build()(windows, labels=windows).loss.exp().item() - 1) < 1e-4
