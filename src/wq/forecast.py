@@ -11,7 +11,7 @@ from wq.engine.efforts import EFFORTS
 from wq.evaluate import check
 from wq.machine import fast_arithmetic, linear
 from wq.ranks import Ranks
-from wq.source.architectures import FUSED_LAYERS, IN_EXPERT
+from wq.source.architectures import IN_EXPERT, fused_set
 from wq.source.model import Model
 from wq.source.skeleton import Layer
 
@@ -96,16 +96,16 @@ class Work:
         sizes: Counter[int] = Counter()
         for layer in self.model.skeleton.layers:
             sizes[layer.block] += layer.rows * layer.columns
-        return [layer for layer in self.model.skeleton.layers if layer.block == sizes.most_common(1)[0][0]]
+        ((largest, _),) = sizes.most_common(1)
+        return [layer for layer in self.model.skeleton.layers if layer.block == largest]
 
     @property
     def _stages(self) -> list[tuple[int, int]]:
         """Their rows and columns."""
-        rows: Counter[tuple[object, ...]] = Counter()
+        rows: Counter[tuple[tuple[str, ...], int]] = Counter()
         for layer in self._block:
-            parent, _, leaf = layer.name.rpartition(".")
-            rows[parent, next((fused for fused in FUSED_LAYERS if leaf in fused), leaf), layer.columns] += layer.rows
-        return [(count, int(str(key[-1]))) for key, count in rows.items()]
+            rows[fused_set(layer.name), layer.columns] += layer.rows
+        return [(count, columns) for (_, columns), count in rows.items()]
 
 
 def _rate(device: torch.device, dtype: torch.dtype) -> float:

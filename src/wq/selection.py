@@ -9,7 +9,7 @@ from wq.errors import Refused
 from wq.formats import FORMATS, Format
 from wq.recipe import Packed
 from wq.scheme import PER_ROW, Scheme
-from wq.source.architectures import FUSED_LAYERS, IN_EXPERT, SPLIT_BY_INPUTS
+from wq.source.architectures import IN_EXPERT, SPLIT_BY_INPUTS, fused_set
 from wq.source.skeleton import Layer, Skeleton
 
 DEFAULT_GROUP_SIZES = (128, 64, 32)
@@ -53,11 +53,8 @@ def alike_sets(skeleton: Skeleton) -> list[list[str]]:
     """Every layer, with those that must have its scheme: servers fuse some, and experts share one."""
     sets: dict[object, list[str]] = {}
     for layer in skeleton.layers:
-        parent, _, leaf = layer.name.rpartition(".")
-        fused = next((fused for fused in FUSED_LAYERS if leaf in fused), leaf)
-        sets.setdefault("experts" if skeleton.experts and IN_EXPERT.match(layer.name) else (parent, fused), []).append(
-            layer.name
-        )
+        key = "experts" if skeleton.experts and IN_EXPERT.match(layer.name) else fused_set(layer.name)
+        sets.setdefault(key, []).append(layer.name)
     return list(sets.values())
 
 

@@ -1,6 +1,5 @@
 """The engine's walk through a model: resumable, and shared among ranks."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from wq import __version__, memory, progress
+from wq.calibration.windows import hash_tokens
 from wq.engine.block_grids import BLOCK_GRIDS
 from wq.engine.efforts import effort_for
 from wq.engine.grids import Grid, IntegerGrid
@@ -48,7 +48,7 @@ class JournaledWalk:
         self._windows, self._order, self._ranks = windows, order, Ranks.current()
         if self._ranks.leads:
             self._ranks.exchange(asdict(order))
-        tokens = [windows.shape, hashlib.sha256(windows.numpy().tobytes()).hexdigest()]
+        tokens = hash_tokens(windows)
         machine = [device.type, str(self._runner.arithmetic.products), self._ranks.count]
         key = hash_json([__version__, library_versions(), model.fingerprint(), tokens, asdict(order), machine])
         if len(set(self._ranks.exchange(key))) > 1:

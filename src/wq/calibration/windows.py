@@ -39,7 +39,7 @@ class Windows:
         return min(self.ids.numel(), self.tokens_available)
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(str(self.ids.shape).encode() + self.ids.numpy().tobytes()).hexdigest()
+        return hash_tokens(self.ids)
 
     def recipe(self) -> dict[str, Any]:
         return {
@@ -52,6 +52,10 @@ class Windows:
     def record(self) -> dict[str, Any]:
         counts = {"tokens_used": self.tokens_used, "tokens_available": self.tokens_available}
         return {**self.identity, **counts, "tokens_sha256": self.fingerprint()}
+
+
+def hash_tokens(ids: Tensor) -> str:
+    return hashlib.sha256(str(ids.shape).encode() + ids.numpy().tobytes()).hexdigest()
 
 
 def calibration_windows(model: Model, wanted: Calibration) -> Windows:

@@ -40,7 +40,8 @@ class Backward:
         batches = [(numbers, windows[numbers]) for half in halves for numbers in runner.split(half, self._length)]
         self.streams = open_streams(runner, batches, folder, self._count + 1)
         for index in progress.track(range(self._count), "Running forward"):
-            self._crew.each(partial(self._advance, runner.block(index), index), self.streams)
+            advance = partial(Stream.advance, runner=runner, block=runner.block(index), index=index)
+            self._crew.each(advance, self.streams)
         signs = torch.randint(2, (windows.numel() + 2**20,), generator=torch.Generator().manual_seed(0))
         self._signs = (2.0 * signs - 1).to(runner.arithmetic.device)
 
@@ -88,9 +89,6 @@ class Backward:
             scattered = p.sqrt().mul_(own_signs)
             out.copy_(scattered.addcmul_(p, scattered.sum(-1, keepdim=True), value=-1))
         return seed
-
-    def _advance(self, block: nn.Module, index: int, stream: Stream) -> None:
-        stream.write(index + 1, self.runner.run(block, index, stream.read(index)))
 
     def _through_block(self, block: nn.Module, index: int, visit: Visitor) -> None:
         running = threading.local()

@@ -78,7 +78,7 @@ class Walk:
             with rerouted(source, to_every_expert):
                 stages = trace_stages(source, layers, probe)
                 folds = {stage: find_fold(source, stage, probe) if self.fold else None for stage in stages}
-            self._advance(source, index, self._probe)
+            self._probe.advance(runner, source, index)
         emphases = {stage: sensitivity.emphases(stage.layers) for stage in stages}
         moments = {stage: Moment(_columns(source, stage), runner.arithmetic) for stage in stages}
         running = threading.local()
@@ -88,7 +88,7 @@ class Walk:
 
         def run_alone(stream: Stream) -> None:
             running.stream = stream
-            self._advance(source, index, stream)
+            stream.advance(runner, source, index)
 
         with watching(source, {stage.layers[0]: partial(add, stage) for stage in stages}):
             self._crew.each(run_alone, self._singles)
@@ -128,7 +128,7 @@ class Walk:
 
         def resume(position: int) -> list[Pass]:
             streams = self._pairs[position][1]
-            runs = [partial(self._advance, block, index, one) for block, one in zip(blocks, streams, strict=True)]
+            runs = [partial(one.advance, self.runner, block, index) for block, one in zip(blocks, streams, strict=True)]
             return paused.pop(position, None) or side_by_side(runs)
 
         def measure(stage: Stage, statistics: list[Statistics], position: int) -> None:
@@ -173,9 +173,6 @@ class Walk:
         if arithmetic.device.type == "cpu":
             room = min(room, max(PAUSED_BYTES, 4 * sum(tensor.nbytes for tensor in block.parameters())))
         return room // each
-
-    def _advance(self, block: nn.Module, index: int, stream: Stream) -> None:
-        stream.write(index + 1, self.runner.run(block, index, stream.read(index)))
 
 
 def _columns(block: nn.Module, stage: Stage) -> int:

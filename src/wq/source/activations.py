@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from wq.source.runner import Batch, Runner
 
@@ -31,6 +31,9 @@ class Stream:
         path = self.file(index)
         with path.open("r+b" if path.exists() else "wb") as file:  # over the old pages, which are faster than new ones
             file.write(hidden.to("cpu", self._batch.hidden.dtype).contiguous().view(torch.uint8).numpy().data)
+
+    def advance(self, runner: Runner, block: nn.Module, index: int) -> None:
+        self.write(index + 1, runner.run(block, index, self.read(index)))
 
 
 def open_streams(

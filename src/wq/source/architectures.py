@@ -40,6 +40,12 @@ ARCHITECTURES = {
 }
 
 
+def fused_set(layer: str) -> tuple[str, ...]:
+    """The same for layers that servers run as one."""
+    parent, _, leaf = layer.rpartition(".")
+    return parent, *next((fused for fused in FUSED_LAYERS if leaf in fused), (leaf,))
+
+
 def architecture_of(model_type: str, has_experts: bool = False) -> Architecture:
     found = ARCHITECTURES.get(model_type, Architecture())
     # transformers fuses experts as it loads them, and only its compressed-tensors loader decodes them first.
