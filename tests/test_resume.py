@@ -134,3 +134,11 @@ def test_batches_on_two_threads_give_the_same_bytes_after_a_stop(wq, source, tex
         wq(*arguments, "--threads", 2, "-o", "out").ok()
     assert shared["check"]["kl"] == pytest.approx(alone["check"]["kl"], rel=0.15)
     assert contents("out") == contents("unbroken")
+
+
+def test_a_retry_that_does_not_fit_keeps_the_finished_blocks(wq, source, quick, interrupted, monkeypatch):
+    interrupted(1, "gptq", source(), *quick)
+    with monkeypatch.context() as patch:
+        patch.setattr("wq.memory.limit", lambda _: 10**8)
+        wq("gptq", source(), *quick, "-o", "out").refused("too little memory")
+    assert "Resuming after block 1 of 2" in wq("gptq", source(), *quick, "-o", "out").ok().err

@@ -21,6 +21,10 @@ class Refused(Failed):
     exit_code = 2
 
 
+class Shortage(Refused):
+    """The machine has too little memory or disk. What earlier runs finished is still good."""
+
+
 class GateFailed(Failed):
     """An artifact is not good enough."""
 

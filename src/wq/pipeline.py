@@ -14,7 +14,7 @@ from rich.filesize import decimal
 from wq import __version__, memory
 from wq.backends.native_walk import assist
 from wq.destination import Destination
-from wq.errors import Refused
+from wq.errors import Refused, Shortage
 from wq.hashing import hash_json
 from wq.jobs import Job
 from wq.jobs.checkpoint import CheckpointJob
@@ -112,7 +112,7 @@ def _make(command: str, job: Job, destinations: dict[Path, Destination], options
         if options.work_dir:
             work = stack.enter_context(scratch_folder(_work_folder(first, options, Ranks.current()), first.shown))
         if shortage := _shortage(job, first.path, work):
-            raise Refused(shortage)
+            raise Shortage(shortage)
         staged = {path: folder / "new" / destinations[path].path.name for path, folder in folders.items()}
         for path in staged.values():
             path.parent.mkdir()

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from wq import progress
-from wq.errors import Failed, GateFailed, Refused
+from wq.errors import Failed, GateFailed, Refused, Shortage
 
 JOURNAL = "journal"  # the only part that outlives a run
 
@@ -26,7 +26,8 @@ def scratch_folder(folder: Path, output: Path) -> Iterator[Path]:
             _clear(folder)
             yield folder
         except BaseException as error:
-            resumable = not isinstance(error, Refused | GateFailed) and any(folder.glob(f"{JOURNAL}/*.json"))
+            final = isinstance(error, Refused | GateFailed) and not isinstance(error, Shortage)
+            resumable = not final and any(folder.glob(f"{JOURNAL}/*.json"))
             raise
         finally:
             if resumable:
