@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from wq.engine import allocation
-from wq.engine.efforts import EFFORTS
+from wq.engine.efforts import Effort
 from wq.evaluate import check
 from wq.machine import fast_arithmetic, linear
 from wq.ranks import Ranks
@@ -26,7 +26,7 @@ SWEEP_SECONDS = {"cpu": 1e-7, "cuda": 4e-9}
 class Work:
     model: Model
     windows: tuple[int, ...]  # how many, and how long; none without calibration
-    effort: str
+    effort: Effort
     device: torch.device
     native: bool
     students: int = 1
@@ -52,7 +52,7 @@ class Work:
         """On disk."""
         if not self.windows or not self.native:
             return 0
-        effort, (count, length), blocks = EFFORTS[self.effort], self.windows, len(self.model.skeleton.blocks)
+        effort, (count, length), blocks = self.effort, self.windows, len(self.model.skeleton.blocks)
         window = length * self.model.config.get_text_config().hidden_size * self._item
         walking = 2 * (count + effort.paired(count) * self.students) // Ranks.current().count
         backward = count // Ranks.current().count if effort.sensitive else min(count, allocation.WINDOWS) * self.sizing
@@ -73,9 +73,10 @@ class Work:
         head = 2 * skeleton.model.get_output_embeddings().weight.numel()
         products, factors = 3 * check.WINDOWS * check.WINDOW_LENGTH * (forward + head), 0.0
         if self.windows:
-            effort, (count, length) = EFFORTS[self.effort], self.windows
+            effort, (count, length) = self.effort, self.windows
             moments = blocks * sum(columns**2 for _, columns in self._stages) * reached
-            passes = count * (forward + moments) + effort.paired(count) * self.students * (forward + 2 * moments)
+            passes = effort.tokens_read(count, length) / length * (forward + moments)
+            passes += effort.paired(count) * self.students * (forward + 2 * moments)
             backward = count * effort.sensitive + min(count, allocation.WINDOWS) * self.sizing
             products += length * (passes + backward * (3 * forward + moments + 3 * head)) / Ranks.current().count
             factors = blocks * self.students * sum(columns**3 + 4 * rows * columns**2 for rows, columns in self._stages)

@@ -11,7 +11,7 @@ from torch import Tensor
 from wq import __version__, memory, progress
 from wq.calibration.windows import hash_tokens
 from wq.engine.block_grids import BLOCK_GRIDS
-from wq.engine.efforts import effort_for
+from wq.engine.efforts import EFFORTS, GGUF_EFFORTS
 from wq.engine.grids import Grid, IntegerGrid
 from wq.engine.sensitivity import Sensitivity, measure_sensitivity
 from wq.engine.student import BlockResult
@@ -59,7 +59,7 @@ class JournaledWalk:
     def blocks(self, encode: Encode) -> Iterator[TensorFiles]:
         """Each block's encoded results, whether this run or an earlier one found them."""
         journal, order = self._journal, self._order
-        effort = effort_for(order.effort, self._windows.numel(), order.gguf)
+        effort = (GGUF_EFFORTS if order.gguf else EFFORTS)[order.effort]
         count, first_step = len(self._runner.skeleton.blocks), int(effort.sensitive)  # the backward pass is a step
         if journal.steps:
             progress.say(f"Resuming after block {journal.steps - first_step} of {count}")

@@ -58,14 +58,18 @@ def factorize(hessian: Tensor, group_size: int) -> Factor:
     order = within[groups.mean(1).argsort(descending=True, stable=True)].flatten()
 
     backwards = order.flip(0)  # the Cholesky factor of the reversed matrix, reversed, is upper triangular
-    matrix = reordered(hessian.index_select(0, backwards), backwards)
+    lower, extra_damping = cholesky(reordered(hessian.index_select(0, backwards), backwards))
+    return Factor(order, lower.flip(0, 1), extra_damping)
+
+
+def cholesky(hessian: Tensor) -> tuple[Tensor, bool]:
+    """The lower factor, and whether H had to be damped further, in place, to have one."""
     # H is summed from rounded products, so with few tokens it can fall short of positive definite.
     for attempt in range(8):
-        lower, failed_at = torch.linalg.cholesky_ex(matrix.T)  # the same matrix, laid out as LAPACK wants it
+        lower, failed_at = torch.linalg.cholesky_ex(hessian.T)  # the same matrix, laid out as LAPACK wants it
         if not failed_at:
-            del matrix
-            return Factor(order, lower.flip(0, 1), extra_damping=attempt > 0)
-        matrix.diagonal().mul_(1 + 0.02 * 4**attempt)
+            return lower, attempt > 0
+        hessian.diagonal().mul_(1 + 0.02 * 4**attempt)
     raise ArithmeticError("the input statistics cannot be factorized")
 
 

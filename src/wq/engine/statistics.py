@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from wq.engine.crew import Sum
-from wq.engine.solver import damp, divide, factorize, reordered
+from wq.engine.solver import cholesky, damp, divide
 from wq.machine import Arithmetic, linear
 from wq.ranks import Ranks
 
@@ -27,9 +27,8 @@ class Moment:
     def tokens(self) -> int:
         return int(self._tokens.total)
 
-    def add(self, x: Tensor, emphasis: Tensor | None = None, stride: int = 1) -> None:
-        """With a stride, of only one token in so many."""
-        x = _tokens(x.flatten(0, -2)[::stride], self.dtype, emphasis if emphasis is None else emphasis[::stride])
+    def add(self, x: Tensor, emphasis: Tensor | None = None) -> None:
+        x = _tokens(x, self.dtype, emphasis)
         upper = self.upper.own
         columns = x.shape[1]
         panel = PANEL * max(1, columns // (4 * PANEL)) if x.is_cpu else columns
@@ -96,18 +95,15 @@ class Statistics:
         # H must come from the same tokens as C. With the single windows in it the fit overshoots, more in each block.
         hessian = mean_of(self._paired)
         hessian.diagonal().mul_(1 + RIDGE)
-        factor = factorize(damp(hessian, RIDGE_OF_MEDIAN), len(hessian))
+        lower, _ = cholesky(damp(hessian, RIDGE_OF_MEDIAN))
         del hessian
-        fits = []
-        for total, tokens in zip(drifts, counts, strict=True):
-            drift = reordered(total, factor.order).div_(tokens)
-            fits.append(divide(drift, factor.root.T, upper=False))
-        mean, spread = (fits[0] + fits[1]) / 2, (fits[0] - fits[1]) / 2
-        fit = divide(mean.clone(), factor.root, upper=True)
-        fit = reordered(fit, factor.order.argsort())
+        first, second = (total / (2 * tokens) for total, tokens in zip(drifts, counts, strict=True))
+        mean, spread = (divide(matrix, lower.T, upper=True) for matrix in (first + second, first.sub_(second)))
+        fit = divide(mean.clone(), lower, upper=False)
         if self._drift_is_of_inputs:
-            mean, spread, fit = (linear(self._weight.float(), matrix.T) for matrix in (mean, spread, fit))
-        return fit.mul_((1 - spread.square().sum() / mean.square().sum()).nan_to_num(0).clamp(0, 1))
+            mean, spread, fit = (linear(self._weight, one.T.to(self._weight.dtype)) for one in (mean, spread, fit))
+        signal, noise = (torch.linalg.vector_norm(one, dtype=torch.float32) for one in (mean, spread))
+        return fit.float().mul_((1 - (noise / signal).square()).nan_to_num(0).clamp(0, 1))
 
 
 def _tokens(x: Tensor, dtype: torch.dtype, emphasis: Tensor | None = None) -> Tensor:

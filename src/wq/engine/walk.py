@@ -49,10 +49,11 @@ class Walk:
         count, self._length = windows.shape
         paired = torch.linspace(0, count - 1, effort.paired(count)).round().long()
         single = torch.ones(count, dtype=torch.bool).index_fill(0, paired, False).nonzero()[:, 0]
-        split = partial(runner.split, length=self._length)
-        halves = [(half, numbers) for half in (0, 1) for numbers in split(ranks.share(paired[half::2]))]
-        numbers = [*(one for _, one in halves for _ in range(1 + len(students))), *split(ranks.share(single))]
-        batches = [(paired[:1], windows[:1, :PROBE_TOKENS]), *((one, windows[one]) for one in numbers)]
+        shorter = effort.single_length(count, self._length)
+        halves = [(half, one) for half in (0, 1) for one in runner.split(ranks.share(paired[half::2]), self._length)]
+        batches = [(paired[:1], windows[:1, :PROBE_TOKENS])]
+        batches += [(one, windows[one]) for _, one in halves for _ in range(1 + len(students))]
+        batches += [(one, windows[one, :shorter]) for one in runner.split(ranks.share(single), shorter)]
         self._streams = open_streams(runner, batches, folder, fresh=fresh)
         streams = iter(self._streams)
         self._probe = next(streams)
@@ -84,7 +85,7 @@ class Walk:
         running = threading.local()
 
         def add(stage: Stage, x: Tensor) -> None:
-            moments[stage].add(x, _of(emphases[stage], running.stream), self._effort.stride)
+            moments[stage].add(x, _of(emphases[stage], running.stream))
 
         def run_alone(stream: Stream) -> None:
             running.stream = stream

@@ -10,6 +10,7 @@ import torch
 from wq import memory
 from wq.backends import llm_awq, load_backend
 from wq.card import inherited_metadata, write_card
+from wq.engine.efforts import EFFORTS
 from wq.evaluate.check import check_checkpoint, check_windows
 from wq.forecast import Work
 from wq.formats.shards import SHARD_BYTES
@@ -28,7 +29,7 @@ class CheckpointJob(Job):
         self.outputs = [Path(settings.output or f"{plan.model.short_name}-{command}")]
         self.model, self.windows = plan.model, plan.calibration.ids if plan.calibration else None
         shape, native = () if self.windows is None else tuple(self.windows.shape), settings.backend == "native"
-        self.work = Work(plan.model, shape, settings.effort, device, native, sizing=bool(settings.target_size))
+        self.work = Work(plan.model, shape, EFFORTS[settings.effort], device, native, sizing=bool(settings.target_size))
         if settings.backend == "llm-awq" and not settings.loaded_file:
             llm_awq.installation()
         if settings.target_size:

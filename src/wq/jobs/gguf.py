@@ -11,6 +11,7 @@ import torch
 
 from wq import memory, runtimes
 from wq.backends.native_gguf import GgufSolver, Solved
+from wq.engine.efforts import GGUF_EFFORTS
 from wq.errors import GateFailed, Refused
 from wq.evaluate.gguf_check import check_conversion, check_gguf
 from wq.forecast import Work
@@ -47,10 +48,8 @@ class GgufJob(Job):
         self.outputs = list(self.types)
         self.model, self.windows = self.source.model, self.source.windows.ids if self.source.windows else None
         shape, native = () if self.windows is None else tuple(self.windows.shape), settings.backend == "native"
-        sizing = bool(settings.target_size)
-        self.work = (
-            Work(self.model, shape, settings.effort, device, native, len(self.types), sizing) if self.model else None
-        )
+        effort, sizing = GGUF_EFFORTS[settings.effort], bool(settings.target_size)
+        self.work = Work(self.model, shape, effort, device, native, len(self.types), sizing) if self.model else None
 
     @cached_property
     def llama(self) -> LlamaCpp:
@@ -149,6 +148,9 @@ class GgufJob(Job):
                 "check": check_gguf(reference, file, source, plain_kl),
                 "versions": {"llama.cpp": llama.version, **({"converter": PIN["commit"]} if model else {})},
             }
+            if solver and self.work and (calibration := records[path]["calibration"]):
+                read = self.work.effort.tokens_read(*self.work.windows)
+                calibration["tokens_used"] = min(calibration["tokens_used"], read)
             self.gate(records[path])
         return records
 

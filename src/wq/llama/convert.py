@@ -1,5 +1,6 @@
 """A Hugging Face model as a 16-bit GGUF, by llama.cpp's converter."""
 
+import os
 import re
 import shutil
 import sys
@@ -14,6 +15,7 @@ from wq.llama.source import source_tree
 from wq.source.model import Model
 from wq.source.view import prepare_view
 
+LAUNCHER = Path(__file__).parent / "scripts" / "run_converter.py"
 # What the converter's log says, and what that means for the user.
 REFUSALS = {
     r"Model \S+ is not supported": "llama.cpp's converter does not know its architecture",
@@ -27,10 +29,10 @@ def convert(model: Model, work: Path, with_weights: bool = True, meanwhile: Iter
     view, output = prepare_view(model, work, with_weights), work / "source.gguf"
     # Any other checkpoint may hold values that are too small for float16, but none that are too large.
     outtype = "bf16" if model.dtype == torch.bfloat16 else "f16"
-    command = [sys.executable, source_tree() / "convert_hf_to_gguf.py", view, "--outfile", output, "--outtype", outtype]
-    command += [] if with_weights else ["--vocab-only"]
+    command = [sys.executable, "-P", LAUNCHER, source_tree() / "convert_hf_to_gguf.py", view, "--outfile", output]
+    command += ["--outtype", outtype, *([] if with_weights else ["--vocab-only"])]
     # Its own gguf-py, not PyPI's. Offline, because for some architectures it would trust code from the Hub.
-    environment = {"PYTHONPATH": str(source_tree() / "gguf-py"), "HF_HUB_OFFLINE": "1"}
+    environment = {"PYTHONPATH": f"{source_tree() / 'gguf-py'}{os.pathsep}{source_tree()}", "HF_HUB_OFFLINE": "1"}
     fraction = children.counted(r"Writing: +(\d+)%", 100)
     finished = children.run("converter", command, "Converting to GGUF", fraction, environment, None, False, meanwhile)
     shutil.rmtree(view.parent)
