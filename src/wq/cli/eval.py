@@ -1,3 +1,4 @@
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -5,8 +6,9 @@ from pydantic import ByteSize, TypeAdapter
 from typer import Argument, Option
 
 from wq.cli import options as shared
-from wq.cli.output import print_json, print_table, quiet_libraries, require_writable
+from wq.cli.output import heavy_imports, print_json, print_table, quiet_libraries, require_writable
 from wq.errors import Refused
+from wq.evaluate.comparison import run_comparison
 from wq.evaluate.gates import Gates
 from wq.evaluate.request import Request
 from wq.evaluate.tables import case_title, models, parting, tables
@@ -77,8 +79,9 @@ def command(
         llama_cpp=llama_cpp, trust_remote_code=trust_remote_code, device=device, threads=threads,
     )  # fmt: skip
     with quiet_libraries():
-        from wq.evaluate.comparison import run_comparison
-
+        if request.artifacts:
+            with heavy_imports():
+                import_module("wq.evaluate.artifacts")
         server = (endpoint, endpoint_model, timeout, sorted(set(concurrency or [1, 4, 16]))) if endpoint else None
         result, failure = run_comparison(request, server, gates, report)
     if not json:

@@ -1,5 +1,6 @@
 """Keeps stdout for the result and stderr for wq's own words."""
 
+import gc
 import json
 import logging
 import math
@@ -43,6 +44,17 @@ def quiet_libraries() -> Iterator[None]:
         os.dup2(saved, 1)
         os.close(saved)
         logging.disable(logging.NOTSET)
+
+
+@contextmanager
+def heavy_imports() -> Iterator[None]:
+    """torch and transformers make a million objects, and none of them is garbage."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def require_writable(path: Path | None, suffixes: tuple[str, ...]) -> None:

@@ -1,6 +1,5 @@
 """What the quantizing commands do with their flags."""
 
-import gc
 import inspect
 from collections.abc import Callable
 from dataclasses import fields
@@ -8,7 +7,7 @@ from typing import Any
 
 from wq import progress
 from wq.cli import options as shared
-from wq.cli.output import print_json, quiet_libraries
+from wq.cli.output import heavy_imports, print_json, quiet_libraries
 from wq.cli.summary import loading_line, preview_lines, summary
 from wq.recipe import Options, load_recipe
 
@@ -73,11 +72,8 @@ def _run(command: str, flags: dict[str, Any]) -> None:
     options = Options(**{field.name: flags.pop(field.name, field.default) for field in fields(Options)})
     recipe = load_recipe(source, command, {"for": flags.pop("runtime"), **flags})
     with quiet_libraries():
-        gc.disable()  # torch and transformers make a million objects, and none of them is garbage
-        from wq import pipeline
-
-        gc.freeze()
-        gc.enable()
+        with heavy_imports():
+            from wq import pipeline
         plan = pipeline.preview(command, recipe, options) if dry_run else None
         outcomes = [] if dry_run else pipeline.quantize(command, recipe, options)
     if plan:

@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from wq.crew import Sum
 from wq.engine.backward import Backward, Signal
-from wq.engine.crew import Sum
 from wq.engine.grids import Grid
 from wq.engine.solver import Factor, damp, factorize, solve, solve_without_data
 from wq.engine.statistics import Moment, mean_of

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from wq import memory, progress
-from wq.engine.crew import Crew
 from wq.ranks import Ranks
 from wq.source.activations import Stream, open_streams
 from wq.source.runner import Runner
@@ -35,7 +34,7 @@ class Backward:
     def __init__(self, runner: Runner, windows: Tensor, folder: Path, ranks: Ranks) -> None:
         """Runs forward, and keeps every block's input in `folder`."""
         self.runner, self._folder, self._length = runner, folder, windows.shape[1]
-        self._count, self._crew = len(runner.skeleton.blocks), Crew(runner)
+        self._count, self._crew = len(runner.skeleton.blocks), runner.crew
         halves = (ranks.share(torch.arange(len(windows))[half::2]) for half in (0, 1))
         batches = [(numbers, windows[numbers]) for half in halves for numbers in runner.split(half, self._length)]
         self.streams = open_streams(runner, batches, folder, self._count + 1)

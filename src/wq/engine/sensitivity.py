@@ -74,7 +74,7 @@ class _BlockSums:
             self._norms[name][stream.windows] = norm.view(len(stream.windows), -1)
             kept = (_clipping_point(norm) / norm).nan_to_num_(1.0).clamp_(max=1)
             for halves, part in zip(parts, g.tensor_split(len(parts), 1), strict=True):
-                halves[int(stream.windows[0]) % 2].add(part, kept, self._spacing)
+                halves[int(stream.windows[0]) % 2].add(part[:: self._spacing], kept[:: self._spacing])
 
     def finish(self, ranks: Ranks) -> dict[str, Tensor]:
         ranks.add_up(*self._norms.values())

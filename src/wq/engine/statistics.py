@@ -7,7 +7,7 @@ single ones only through the source, at less than half the cost.
 import torch
 from torch import Tensor
 
-from wq.engine.crew import Sum
+from wq.crew import Sum
 from wq.engine.solver import cholesky, damp, divide
 from wq.machine import Arithmetic, linear
 from wq.ranks import Ranks

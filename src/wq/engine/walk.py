@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from wq import memory
-from wq.engine.crew import Crew
 from wq.engine.efforts import Effort
 from wq.engine.folding import Fold, find_fold
 from wq.engine.grids import Grid
@@ -45,7 +44,7 @@ class Walk:
     ) -> None:
         """Each student is one quantized model, given as the grids of the same layers. They share the source's pass."""
         self.runner, self.students, self.fold, self.ranks = runner, students, fold, ranks
-        self._crew, self._effort = Crew(runner), effort
+        self._crew, self._effort = runner.crew, effort
         count, self._length = windows.shape
         paired = torch.linspace(0, count - 1, effort.paired(count)).round().long()
         single = torch.ones(count, dtype=torch.bool).index_fill(0, paired, False).nonzero()[:, 0]

@@ -25,6 +25,7 @@ from wq.source.repository import open_repository
 from wq.source.runner import Runner
 
 WINDOWS, WINDOW_LENGTH = 8, 256
+HEAD_CALL_TOKENS = 64  # longer calls are faster, but here they would set the peak of memory
 WORSE_THAN_PLAIN = 2
 SUSPECT_BLOCK = 1.5  # its own error, over plain rounding's
 FAULTY_BLOCK = 1.1  # the model's KL, over that with plain rounding in the block's place
@@ -84,7 +85,8 @@ def measure(source: Model, artifact: Weights, plain: Weights, windows: Tensor, d
     reference = ProbedRunner(Runner(source.skeleton, source.checkpoint, arithmetic), windows)
     others = [ProbedRunner(Runner(source.skeleton, one, arithmetic), windows, reference) for one in (artifact, plain)]
     others[-1].same_head_as = reference
-    measured, yardstick = (quality.summary() for quality in compare(reference, others, windows, "Checking"))
+    qualities = compare(reference, others, windows, "Checking", call_tokens=HEAD_CALL_TOKENS)
+    measured, yardstick = (quality.summary() for quality in qualities)
     if math.isnan(measured["source_ppl"]):
         raise Refused(f"{source.name} itself gives NaN on ordinary text; the source model is broken")
     account = judge(measured, yardstick["kl"], noise := NOISE[arithmetic.activations], windows[:, 1:].numel())

@@ -1,8 +1,10 @@
 """How far some models' predictions are from their source's, on the same tokens."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -10,8 +12,10 @@ from torch import Tensor
 from wq import memory, progress
 from wq.source.runner import Runner
 
+T = TypeVar("T")
 TOKENS_PER_ROUND = 16384  # bounds the activations; the weights are read again for each round
-HEAD_CALLS, HEAD_CALL_TOKENS = 32, (64, 512)  # longer calls are faster, and a short text is not worth their memory
+HEAD_CALL_TOKENS = 128
+CALLS_PER_REPORT = 8
 LOGITS_PER_CHUNK = 2**20  # stays in a CPU's cache
 
 
@@ -58,53 +62,63 @@ def compare(
     windows: Tensor,
     description: str,
     on_failure: Callable[[int, Exception], None] | None = None,
+    call_tokens: int = HEAD_CALL_TOKENS,
 ) -> list[Quality]:
     """With `on_failure`, a model that fails is reported by its index and gets NaN, and the others go on."""
     rounds = windows.split(max(1, TOKENS_PER_ROUND // windows.shape[1]))
     blocks = sum(len(runner.skeleton.blocks) for runner in (source, *others))
     head_steps = blocks / 2  # a rough share of the time
-    figures = torch.full((len(others), 4, windows[:, 1:].numel()), math.nan)
-    call_tokens = min(max(windows.numel() // HEAD_CALLS, HEAD_CALL_TOKENS[0]), HEAD_CALL_TOKENS[1])
-    heads: dict[Runner, Callable[[Tensor], Tensor]] = {}
-    sound, position, done = list(range(len(others))), 0, 0.0
+    figures = torch.full((len(others), 4, *windows[:, 1:].shape), math.nan)
+    sound, done = dict(enumerate(others)), 0.0
+
+    def step(amount: float = 1) -> None:
+        nonlocal done
+        report(done := done + amount)
+
+    def of_each(work: Callable[[Runner], T]) -> dict[Runner, T]:
+        results = {source: work(source)}
+        for index, runner in list(sound.items()):
+            try:
+                results[runner] = work(runner)
+            except Exception as error:
+                if on_failure is None:
+                    raise
+                on_failure(index, error)
+                del sound[index]
+        return results
+
+    def score(ids: Tensor, into: Tensor) -> None:
+        """All that it holds is gone when it returns, so the next round starts as the first did."""
+        hidden = of_each(lambda runner: _last_hidden(runner, ids, step))
+        head_of = cache(Runner.head)
+        heads, targets = of_each(lambda runner: head_of(runner.same_head_as)), ids[:, 1:].flatten()
+
+        def score_part(start: int) -> None:
+            part = slice(start, start + call_tokens)
+            logits = [head(hidden[runner][part]) for runner, head in heads.items()]
+            into[list(sound), :, part] = _figures(targets[part].to(logits[0].device), *logits).cpu()
+
+        for starts in torch.arange(0, len(targets), call_tokens).split(CALLS_PER_REPORT):
+            source.crew.each(score_part, starts.tolist())
+            step(head_steps * len(starts) / -(-len(targets) // call_tokens))
+
     with progress.bar(description, len(rounds) * (blocks + head_steps)) as report:
-
-        def step(amount: float = 1) -> None:
-            nonlocal done
-            report(done := done + amount)
-
-        def logits_of(runner: Runner, ids: Tensor) -> Iterator[Tensor]:
-            hidden = _last_hidden(runner, ids, step).flatten(0, 1)
-            memory.trim()
-            if runner.same_head_as not in heads:
-                heads[runner.same_head_as] = runner.same_head_as.head()
-            return map(heads[runner.same_head_as], hidden.split(call_tokens))
-
-        for ids in rounds:
-            streams = [logits_of(source, ids)]
-            for index in list(sound):
-                try:
-                    streams.append(logits_of(others[index], ids))
-                except Exception as error:
-                    if on_failure is None:
-                        raise
-                    on_failure(index, error)
-                    sound.remove(index)
-            targets = ids[:, 1:].flatten().to(source.arithmetic.device).split(call_tokens)
-            for target in targets:
-                measured = _figures(target, *map(next, streams))
-                figures[sound, :, position : (position := position + len(target))] = measured.cpu()
-                step(head_steps / len(targets))
-    return [Quality(*values.view(4, len(windows), -1)) for values in figures]
+        for ids, into in zip(rounds, figures.split(len(rounds[0]), 2), strict=True):
+            score(ids, into.flatten(2))
+            memory.release()
+    return [Quality(*values) for values in figures]
 
 
 def _last_hidden(runner: Runner, ids: Tensor, step: Callable[[], None]) -> Tensor:
-    """The last block's output [windows, tokens - 1, width], at each position that has a next token."""
+    """The last block's output [windows × (tokens - 1), width], at each position that has a next token."""
     batches = list(runner.embed(runner.split(ids)))
     for index in range(len(runner.skeleton.blocks)):
         runner.advance(index, batches)
         step()
-    return torch.cat([batch.hidden[:, :-1] for batch in batches])
+    hidden = torch.cat([batch.hidden[:, :-1] for batch in batches]).flatten(0, 1)
+    del batches
+    memory.trim()
+    return hidden
 
 
 def _figures(target: Tensor, reference: Tensor, *others: Tensor) -> Tensor:

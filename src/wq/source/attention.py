@@ -41,14 +41,15 @@ def _attend(
     output = value.new_empty(windows, tokens, groups, query.shape[2], value.shape[-1])
     if dtype == torch.bfloat16:
         key = key - key.mean(2, keepdim=True)  # it cancels in the softmax, and in some models would swamp the scores
-    key, value = (tensor.to(dtype).flatten(0, 1).contiguous() for tensor in (key, value))
+        value = value.to(dtype)
+    key, value = (tensor.flatten(0, 1).contiguous() for tensor in (key.to(dtype), value))
     future = query.new_full((CHUNK, CHUNK), -torch.inf).triu(1)
     for start in range(0, tokens, CHUNK):
         end = min(start + CHUNK, tokens)
         count = end - start
         scores = torch.bmm(query[:, :, :, start:end].reshape(windows * groups, -1, size), key[:, :end].mT)
         scores.view(-1, count, end)[:, :, start:] += future[:count, :count]
-        mixed = torch.bmm(scores.softmax(-1), value[:, :end])
+        mixed = torch.bmm(scores.softmax(-1).to(value.dtype), value[:, :end])
         output[:, start:end] = mixed.view(windows, groups, -1, count, value.shape[-1]).permute(0, 3, 1, 2, 4)
     return output.flatten(2, 3), None
 

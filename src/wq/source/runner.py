@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from wq.crew import Crew
 from wq.errors import Refused
 from wq.machine import Arithmetic
 from wq.source.attention import use_chunked_attention
@@ -40,6 +41,7 @@ class Runner:
         self.skeleton = skeleton
         self.weights = weights
         self.arithmetic = arithmetic
+        self.crew = Crew(arithmetic, sum(layer.columns**2 for layer in skeleton.layers) / len(skeleton.blocks))
         self.same_head_as: Runner = self  # to spare memory, where only the blocks differ
         self._wrap_output: Callable[[Tensor], Any] | None = None
 
@@ -61,9 +63,11 @@ class Runner:
 
     def advance(self, index: int, batches: list[Batch]) -> None:
         block = self.block(index)
-        with self.arithmetic.autocast():
-            for batch in batches:
-                batch.hidden = self.run(block, index, batch)
+
+        def advance_one(batch: Batch) -> None:
+            batch.hidden = self.run(block, index, batch)
+
+        self.crew.each(advance_one, batches)
 
     def split(self, windows: Tensor, length: int | None = None) -> list[Tensor]:
         """Into batches. With `length`, the windows are given by their numbers."""

@@ -9,8 +9,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from wq.machine import Arithmetic
 from wq.ranks import Ranks
-from wq.source.runner import Runner
 
 T = TypeVar("T")
 MOST_WORKERS = 4  # more would wait for Python's lock
@@ -25,11 +25,11 @@ _place = _Place()
 
 
 class Crew:
-    def __init__(self, runner: Runner) -> None:
-        self._arithmetic, threads = runner.arithmetic, torch.get_num_threads()
-        entries = sum(layer.columns**2 for layer in runner.skeleton.layers) / len(runner.skeleton.blocks)
+    def __init__(self, arithmetic: Arithmetic, entries: float) -> None:
+        """`entries` is how many a block's H matrices have."""
+        self._arithmetic, threads = arithmetic, torch.get_num_threads()
         size = max(size for size in range(1, MOST_WORKERS + 1) if threads % size == 0)
-        shared = runner.arithmetic.device.type == "cpu" and entries < NARROW_BELOW and size > 1
+        shared = arithmetic.device.type == "cpu" and entries < NARROW_BELOW and size > 1
         self._workers = [_worker(number, threads // size) for number in range(size)] if shared else []
 
     def each(self, work: Callable[[T], object], items: Sequence[T]) -> None:
