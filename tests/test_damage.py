@@ -2,12 +2,16 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from wq.formats.gptq import GptqFormat
+from wq.gguf_file.header import GgufFile
 from wq.jobs import checkpoint
+from wq.llama import quantize as llama_quantize
+from wq.source.tensors import TensorFiles
 
 PACKER_FAULTS = {
     "zero points off by one": lambda parts: parts | {"qzeros": parts["qzeros"] + 0x11111111},
@@ -41,7 +45,7 @@ def damage(monkeypatch):
             tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
             original = plan.model.checkpoint.read(key) if key in plan.model.checkpoint.keys else None
             tensors[key] = change(tensors[key], original)
-            save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+            save_file(tensors, folder / "model.safetensors", TensorFiles([folder / "model.safetensors"]).metadata)
             return account
 
         monkeypatch.setattr(checkpoint, "package", damaging)
@@ -67,6 +71,39 @@ def test_one_wrong_tensor(wq, source, quick, damage, fault):
 def test_one_wrong_tensor_without_calibration(wq, source, damage):
     damage("model.layers.3.self_attn.q_proj.weight_packed", lambda codes, _: codes.roll(1, 0))
     wq("ptq", source(num_hidden_layers=8), "--bits", 4).refused("model.layers.3.self_attn.q_proj", code=3)
+
+
+@pytest.mark.parametrize(
+    ("flags", "key", "change"),
+    [
+        (["ptq"], "self_attn.k_proj._weight_qdata", lambda codes, _: codes.roll(1, 1)),
+        (["ptq"], "self_attn.v_proj._weight_scale", lambda scales, _: scales * 0),
+        (["ptq", "--scheme", "intx", "--bits", 4], "mlp.up_proj._weight_zero_point", lambda zeros, _: zeros + 1),
+        (["gptq", "--backend", "gptqmodel"], *FAULTS["zero points off by one"]),
+    ],
+)
+def test_one_wrong_tensor_from_a_wrapped_backend(wq, source, quick, damage, flags, key, change):
+    damage(f"model.layers.1.{key}", change)
+    calibration = quick if flags[0] == "gptq" else ()
+    wq(flags[0], source(dtype=torch.bfloat16), *calibration, *flags[1:]).refused("model.layers.1", code=3)
+
+
+def test_one_wrong_tensor_from_llama_cpp(wq, wide, no_conversion, monkeypatch):
+    quantize = llama_quantize.quantize
+
+    def rolling(llama, source, output, *arguments):
+        quantize(llama, source, output, *arguments)
+        file, name = GgufFile(output), "blk.1.attn_k.weight"
+        file.rows(name, writable=True)[:] = np.roll(file.rows(name), 1, 0)
+
+    monkeypatch.setattr(llama_quantize, "quantize", rolling)
+    wq("gguf", wide, "--backend", "llama.cpp", "--calibration", "none").refused("blk.1.attn_k", code=3)
+
+
+def test_a_block_whose_weights_all_resemble_their_source(wq, source, quick, damage):
+    """Only the trial with plain rounding in its place shows this one."""
+    damage("model.layers.3.mlp.down_proj.scales", lambda scales, _: scales * 1.5)
+    wq("gptq", source(num_hidden_layers=8), *quick).refused("model.layers.3 is faulty", code=3)
 
 
 @pytest.mark.parametrize("command", ["gptq", "awq", "ptq"])

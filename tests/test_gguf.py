@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -17,6 +18,7 @@ from transformers import AutoModelForCausalLM
 from wq.backends.native_gguf import Solved
 from wq.gguf_file.header import GgufFile
 from wq.llama.programs import PROGRAMS, find_llama_cpp
+from wq.llama.quantize import OFFERED
 
 
 def types_in(path):
@@ -55,6 +57,21 @@ def test_other_types_go_to_llama_cpp_with_our_importance(wq, wide, quick, no_con
     record = wq("gguf", wide, *quick, "--type", "IQ3_XXS", "--json").ok().json
     assert "IQ3_XXS" in record["weights"]["tensors_by_type"]
     assert 0 < record["backend"]["native_tensors"] < 16
+
+
+def test_every_other_type_that_llama_cpp_offers(wq, quick, tmp_path):
+    model = tiny.save_sentencepiece(tiny.build(hidden_size=256, num_hidden_layers=1), tmp_path / "one")
+    offered = OFFERED.findall(find_llama_cpp(None, 1).run("quantize", ["--help"], check=False).log)
+    kinds = [kind for kind in offered if not re.match(r"Q[2-8]_K|Q[458]_[01]|IQ4", kind)]
+    flags = [part for kind in kinds for part in ("--type", kind)]
+    outputs = wq("gguf", model, *quick, *flags, "--backend", "llama.cpp", "--json").ok().json["outputs"]
+    assert [entry["recipe"]["gguf"]["type"] for entry in outputs] == kinds
+
+
+def test_fast_reads_half_of_each_unpaired_window_of_a_long_text(wq, wide, no_conversion):
+    record = wq("gguf", wide, "--samples", 320, "--seq-len", 128, "--json").ok().json
+    assert record["calibration"]["tokens_used"] == 40 * 128 + 280 * 64
+    assert record["check"]["kl"] < record["check"]["plain_rounding_kl"]
 
 
 def test_tensor_types(wq, wide, no_conversion):

@@ -64,28 +64,37 @@ def ranks(*arguments, dies="none"):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "flags", "steps"),
-    [("llama", ["awq"], 1), ("llama", ["gptq", "--effort", "best"], 2), ("mixtral", ["gptq", "--work-dir", "../w"], 1)],
+    ("model_type", "flags", "steps", "after"),
+    [
+        ("llama", ["awq"], 1, "1 of 2\n"),
+        ("llama", ["gptq", "--effort", "balanced"], 1, "1 of 2 of the backward pass"),
+        ("gpt2", ["gptq", "--effort", "balanced"], 2, "2 of 2 of the backward pass"),
+        ("llama", ["gptq", "--effort", "best"], 3, "1 of 2\n"),
+        ("mixtral", ["gptq", "--work-dir", "../w"], 1, "1 of 2\n"),
+        ("llama", ["ptq", "--bits", 3], 1, "1 of 2\n"),
+    ],
 )
-def test_the_same_bytes_as_an_unbroken_run(wq, source, quick, interrupted, model_type, flags, steps):
-    arguments = (flags[0], source(model_type), *quick, *flags[1:])
+def test_the_same_bytes_as_an_unbroken_run(wq, source, quick, interrupted, model_type, flags, steps, after):
+    arguments = (flags[0], source(model_type), *(() if flags[0] == "ptq" else quick), *flags[1:])
     wq(*arguments, "-o", "unbroken").ok()
     interrupted(steps, *arguments)
     assert Path("../w").exists() == ("--work-dir" in flags) != Path(".out.partial").exists()
-    assert "Resuming after block 1 of 2" in wq(*arguments, "-o", "out").ok().err
+    assert f"Resuming after block {after}" in wq(*arguments, "-o", "out").ok().err
     assert contents("out") == contents("unbroken")
     assert not [*Path("..").rglob("*.partial")]
 
 
-def test_gguf(wq, wide, quick, interrupted, no_conversion):
-    arguments = ("gguf", wide, *quick, "--type", "Q4_K_M", "--type", "Q3_K_M")
+@pytest.mark.parametrize("calibrated", [True, False])
+def test_gguf(wq, wide, quick, interrupted, no_conversion, calibrated):
+    flags = quick if calibrated else ("--calibration", "none")
+    arguments = ("gguf", wide, *flags, "--type", "Q4_K_M", "--type", "Q3_K_M")
     wq(*arguments, "-o", "unbroken").ok()
     interrupted(1, *arguments)
     assert "Resuming after block 1 of 2" in wq(*arguments, "-o", "out").ok().err
     assert contents("out") == contents("unbroken")
 
 
-@pytest.mark.parametrize("change", ["seed", "bits", "model", "activations", "results"])
+@pytest.mark.parametrize("change", ["seed", "bits", "format", "model", "activations", "results"])
 def test_changed_inputs_and_damaged_work_never_resume(wq, source, quick, interrupted, change):
     interrupted(1, "gptq", source(), *quick)
     files = {"activations": "activations/3.1", "results": "0.safetensors"}
@@ -93,7 +102,7 @@ def test_changed_inputs_and_damaged_work_never_resume(wq, source, quick, interru
         with Path(".out.partial/journal", files[change]).open("r+b") as file:
             file.seek(5000)
             file.write(b"damage")
-    flags = {"seed": ("--seed", 1), "bits": ("--bits", 8)}.get(change, ())
+    flags = {"seed": ("--seed", 1), "bits": ("--bits", 8), "format": ("--format", "compressed-tensors")}.get(change, ())
     assert "Resuming" not in wq("gptq", source(seed=int(change == "model")), *quick, *flags, "-o", "out").ok().err
 
 
@@ -130,7 +139,7 @@ def test_batches_on_two_threads_give_the_same_bytes_after_a_stop(wq, source, tex
     with threads(1):  # and puts the count back afterwards
         alone = wq(*arguments, "--threads", 1, "-o", "alone").ok().json
         shared = wq(*arguments, "--threads", 2, "-o", "unbroken").ok().json
-        interrupted(2, *arguments, "--threads", 2)
+        interrupted(1, *arguments, "--threads", 2)
         wq(*arguments, "--threads", 2, "-o", "out").ok()
     assert shared["check"]["kl"] == pytest.approx(alone["check"]["kl"], rel=0.15)
     assert contents("out") == contents("unbroken")

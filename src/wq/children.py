@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,6 +19,7 @@ from platformdirs import user_cache_path
 from wq import progress
 from wq.errors import Failed
 
+LAUNCHER = Path(__file__).parent / "scripts" / "launch.py"
 POLL_SECONDS, REPORT_SECONDS = 0.02, 0.5
 TAIL_BYTES = 8192
 LAST_LINES = 8
@@ -27,6 +29,11 @@ Fraction = Callable[[str], float | None]  # from the end of a log, how much is d
 
 def cache_folder() -> Path:
     return Path(os.environ.get("WQ_CACHE") or user_cache_path("wq")).resolve()
+
+
+def python_script(script: Path, libraries: Sequence[str], python: str = sys.executable) -> list[object]:
+    """The start of a command. `libraries` are the heavy modules that the script will import."""
+    return [python, LAUNCHER, ",".join(libraries), script]
 
 
 def counted(pattern: str, total: float | None = None) -> Fraction:

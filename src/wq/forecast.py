@@ -56,7 +56,7 @@ class Work:
         window = length * self.model.config.get_text_config().hidden_size * self._item
         walking = 2 * (count + effort.paired(count) * self.students) // Ranks.current().count
         backward = count // Ranks.current().count if effort.sensitive else min(count, allocation.WINDOWS) * self.sizing
-        return window * max(walking, (blocks + 1) * backward)
+        return window * max(walking, (blocks + 3) * backward)
 
     @property
     def seconds(self) -> int | None:

@@ -25,14 +25,10 @@ class Journal:
             shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(exist_ok=True)
 
-    def commit(self, results: Mapping[str, Tensor], state: Iterable[Path] = (), lasting: Iterable[Path] = ()) -> None:
-        """`state` is what the next step starts from, and must leave alone. Later steps may read the `lasting`."""
-        save_tensors(results, self._results(self.steps))
-        entry = {
-            "key": self._key,
-            "state": self._checksums(state),
-            "lasting": self._checksums([self._results(self.steps), *lasting]),
-        }
+    def commit(self, results: Mapping[str, Tensor], state: Iterable[Path] = ()) -> None:
+        """`state` is what the next step starts from, and must leave alone."""
+        save_tensors(results, path := self._results(self.steps))
+        entry = {"key": self._key, "state": self._checksums(state), "results": self._checksums([path])}
         self._entry(self.steps).write_text(json.dumps(entry))
         self.steps += 1
         self._ranks.exchange()  # or a rank that is ahead could overwrite the state that another must resume from
@@ -45,7 +41,7 @@ class Journal:
         states: list[dict[str, str]] = []
         try:
             while (entry := json.loads(self._entry(len(states)).read_bytes()))["key"] == self._key:
-                if not self._is_intact(entry["lasting"]):
+                if not self._is_intact(entry["results"]):
                     break
                 states.append(entry["state"])
         except (OSError, ValueError):

@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -28,7 +27,7 @@ def quantize(plan: Plan, work: Path, notes: dict[str, Any]) -> Iterator[Piece]:
     request.write_text(json.dumps(_request(plan, prepare_view(model, work), output)))
     environment = {"GPTQMODEL_CPU_WORKERS": "2", "OMP_NUM_THREADS": str(torch.get_num_threads())}
     fraction = children.counted(r"\[(\d+) of \d+\]", len(model.skeleton.blocks))
-    command = [sys.executable, SCRIPT, request]
+    command = [*children.python_script(SCRIPT, ["gptqmodel"]), request]
     finished = children.run("gptqmodel", command, "Quantizing with GPT-QModel", fraction, environment, work, False)
     if refusal := re.search(r"REFUSED: (.*)", finished.log):
         raise Refused(f"GPT-QModel rejects the settings: {refusal[1]}")

@@ -60,7 +60,8 @@ def _run(plan: Plan, work: Path) -> Path:
     request.write_text(json.dumps(content))
     fraction = children.counted(r"Running AWQ\.\.\.: +(\d+)%", 100)
     environment = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-    finished = children.run("llm-awq", [python, SCRIPT, request], "Searching with llm-awq", fraction, environment, work)
+    command = [*children.python_script(SCRIPT, ["transformers.modeling_utils"], python), request]
+    finished = children.run("llm-awq", command, "Searching with llm-awq", fraction, environment, work)
     if not output.is_file():
         raise finished.failure("exited 0 without writing its weights")
     return output

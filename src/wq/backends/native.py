@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wq import progress
 from wq.backends import Piece
-from wq.backends.native_walk import JournaledWalk, Order
+from wq.backends.native_walk import JournaledWalk, Order, blocks_without_data
 from wq.engine.grids import IntegerGrid
 from wq.engine.solver import solve_without_data
 from wq.engine.student import BlockResult
@@ -20,24 +19,31 @@ REDAMPED = "redamped"
 
 
 def quantize(plan: Plan, work: Path, notes: dict[str, Any]) -> Iterator[Piece]:
-    model = plan.model
-    if plan.calibration is None:
-        for name, scheme in progress.track(plan.schemes.items(), "Quantizing"):
-            weight = model.checkpoint.read(f"{name}.weight").to(plan.device, torch.float32)
-            yield Piece.of(plan, {name: solve_without_data(weight, IntegerGrid(scheme, calibrated=False))})
-        return
+    model, student = plan.model, {name: asdict(scheme) for name, scheme in plan.schemes.items()}
+
+    def flatten(piece: Piece) -> dict[str, Tensor]:
+        return {f"{name}/{part}": tensor for name, parts in piece.tensors.items() for part, tensor in parts.items()}
+
+    def solve_alone(name: str) -> dict[str, Tensor]:
+        if name not in plan.schemes:
+            return {}
+        weight = model.checkpoint.read(f"{name}.weight").to(plan.device, torch.float32)
+        solved = solve_without_data(weight, IntegerGrid(plan.schemes[name], calibrated=False))
+        return flatten(Piece.of(plan, {name: solved}))
 
     def encode(results: list[BlockResult]) -> dict[str, Tensor]:
         (result,) = results
-        piece = Piece.of(plan, result.layers, result.folded)
-        tensors = {f"{name}/{part}": tensor for name, parts in piece.tensors.items() for part, tensor in parts.items()}
-        return tensors | {f"{name}/{REDAMPED}": torch.empty(0) for name in result.redamped}
+        marks = {f"{name}/{REDAMPED}": torch.empty(0) for name in result.redamped}
+        return flatten(Piece.of(plan, result.layers, result.folded)) | marks
 
-    fold = bool(plan.settings.fold) and model.architecture.folds
-    effort, student = plan.settings.effort, {name: asdict(scheme) for name, scheme in plan.schemes.items()}
-    order = Order([student], effort, fold)
-    notes |= {"layers_with_extra_damping": [], "folded": fold}
-    for block in JournaledWalk(model, plan.calibration.ids, order, work, plan.device).blocks(encode):
+    if plan.calibration is None:
+        blocks = blocks_without_data(model, [student, plan.format.name], solve_alone, work, plan.device)
+    else:
+        fold = bool(plan.settings.fold) and model.architecture.folds
+        order = Order([student], plan.settings.effort, plan.format.name, fold)
+        notes |= {"layers_with_extra_damping": [], "folded": fold}
+        blocks = JournaledWalk(model, plan.calibration.ids, order, work, plan.device).blocks(encode)
+    for block in blocks:
         piece = Piece()
         for key in block.shapes:
             name, part = key.split("/")

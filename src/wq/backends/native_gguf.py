@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from wq import progress
-from wq.backends.native_walk import JournaledWalk, Order
+from wq.backends.native_walk import JournaledWalk, Order, blocks_without_data
 from wq.engine.block_grids import BLOCK_GRIDS
 from wq.engine.solver import damp, factorize, solve, solve_without_data
 from wq.engine.student import BlockResult
@@ -23,6 +24,8 @@ from wq.source.tensors import TensorFiles
 TABLE_WEIGHTS_AT_ONCE = 2**22
 TIED_DAMPING = 0.5  # a tied head is also read as the embedding, where every direction matters
 IMPORTANCE = "importance"
+
+Students = list[dict[str, str | None]]  # for each file, by layer: its type, or None if its bytes stay llama.cpp's
 
 
 @dataclass
@@ -65,46 +68,39 @@ class GgufSolver:
         return modules
 
     def solve(self, files: Sequence[Solved], windows: Tensor | None, effort: str) -> None:
-        if windows is None:
-            for name in progress.track(self._placements, "Quantizing"):
-                self._solve_table(name, files, None)
-            return
-        hessian = self._solve_blocks(files, windows, effort)
-        tables = [name for name in (self._embedding, self._head) if name in self._placements]
-        for name in progress.track(tables, "Quantizing the vocabulary"):
-            is_head = self._tied or name == self._head
-            statistics = damp(hessian.clone(), TIED_DAMPING * self._tied) if is_head else None
-            self._solve_table(name, files, statistics)
-            if statistics is not None:
-                self._note_importance(name, statistics.diagonal())
-
-    def _solve_blocks(self, files: Sequence[Solved], windows: Tensor, effort: str) -> Tensor:
-        """Returns H of the output head."""
         placements, layers = self._placements, [layer.name for layer in self._model.skeleton.layers]
         students = [
             {name: placements.get(name) and file.types[placements[name].name] for name in layers} for file in files
         ]
-
-        def encode(results: list[BlockResult]) -> dict[str, Tensor]:
-            tensors = {f"{name}/{IMPORTANCE}": values.clone() for name, values in results[0].importance.items()}
-            for number, result in enumerate(results):
-                types = students[number]
-                tensors |= {
-                    f"{name}/{number}": pack(weight, str(types[name])) for name, weight in result.layers.items()
-                }
-            return tensors
-
-        order = Order(students, effort, gguf=True)
-        walk = JournaledWalk(self._model, windows, order, self._work, self._device)
-        for block in walk.blocks(encode):
+        walk = None
+        if windows is None:
+            solve_layer = partial(self._solve_alone, students)
+            blocks = blocks_without_data(self._model, students, solve_layer, self._work, self._device)
+        else:
+            walk = JournaledWalk(self._model, windows, Order(students, effort, "gguf"), self._work, self._device)
+            blocks = walk.blocks(partial(_encode, students))
+        for block in blocks:
             for key in block.shapes:
                 name, owner = key.split("/")
                 if owner != IMPORTANCE:
                     files[int(owner)].parts.append((placements[name], block, key))
                 elif name in placements:
                     self._note_importance(name, block.read(key))
-        assert walk.head_hessian is not None
-        return walk.head_hessian
+
+        hessian = walk.head_hessian if walk else None
+        del walk
+        tables = [name for name in (self._embedding, self._head) if name in placements]
+        for name in progress.track(tables, "Quantizing the vocabulary"):
+            statistics = None
+            if hessian is not None and (self._tied or name == self._head):
+                statistics = damp(hessian.clone(), TIED_DAMPING * self._tied)
+                self._note_importance(name, statistics.diagonal())
+            self._solve_table(name, files, statistics)
+
+    def _solve_alone(self, students: Students, name: str) -> dict[str, Tensor]:
+        kinds = {number: str(types[name]) for number, types in enumerate(students) if types[name] in BLOCK_GRIDS}
+        weight = self._model.checkpoint.read(f"{name}.weight")
+        return {f"{name}/{number}": self._solve_rows(weight, kind, None) for number, kind in kinds.items()}
 
     def _note_importance(self, name: str, values: Tensor) -> None:
         placement = self._placements[name]
@@ -114,20 +110,29 @@ class GgufSolver:
             table[placement.expert] = values.cpu().numpy()
 
     def _solve_table(self, name: str, files: Sequence[Solved], hessian: Tensor | None) -> None:
-        """Rows are independent, so a table as long as the vocabulary goes a part at a time, and once for each type."""
+        """Once for each type."""
         weight, placement = self._model.checkpoint.read(f"{name}.weight"), self._placements[name]
-        for kind in dict.fromkeys(file.types[placement.name] for file in files):
-            if grid := BLOCK_GRIDS.get(kind):
-                factor = None if hessian is None else factorize(hessian, grid.size)
-                parts = weight.split(TABLE_WEIGHTS_AT_ONCE // weight.shape[1])
-                floats = (part.to(self._device, torch.float32) for part in parts)
-                rows = [
-                    pack(solve(one, factor, grid) if factor else solve_without_data(one, grid), kind) for one in floats
-                ]
-                save_tensors({name: torch.cat(rows)}, path := self._work / f"{name}-{kind}.safetensors")
-                for file in files:
-                    if file.types[placement.name] == kind:
-                        file.parts.append((placement, TensorFiles([path]), name))
+        for kind in BLOCK_GRIDS:
+            if takers := [file for file in files if file.types[placement.name] == kind]:
+                path = self._work / f"{name}-{kind}.safetensors"
+                save_tensors({name: self._solve_rows(weight, kind, hessian)}, path)
+                for file in takers:
+                    file.parts.append((placement, TensorFiles([path]), name))
+
+    def _solve_rows(self, weight: Tensor, kind: str, hessian: Tensor | None) -> Tensor:
+        """Rows are independent, so a table as long as the vocabulary goes a part at a time."""
+        grid = BLOCK_GRIDS[kind]
+        factor = None if hessian is None else factorize(hessian, grid.size)
+        parts = (one.to(self._device, torch.float32) for one in weight.split(TABLE_WEIGHTS_AT_ONCE // weight.shape[1]))
+        solved = (solve(part, factor, grid) if factor else solve_without_data(part, grid) for part in parts)
+        return torch.cat([pack(part, kind) for part in solved])
+
+
+def _encode(students: Students, results: list[BlockResult]) -> dict[str, Tensor]:
+    tensors = {f"{name}/{IMPORTANCE}": values.clone() for name, values in results[0].importance.items()}
+    for number, (types, result) in enumerate(zip(students, results, strict=True)):
+        tensors |= {f"{name}/{number}": pack(weight, str(types[name])) for name, weight in result.layers.items()}
+    return tensors
 
 
 def _place_all(model: Model, source: GgufFile, modules: list[str]) -> dict[str, Placement]:

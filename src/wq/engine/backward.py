@@ -31,21 +31,22 @@ Visitor = Callable[[Stream, dict[str, Signal]], None]  # takes a batch's signals
 
 
 class Backward:
-    def __init__(self, runner: Runner, windows: Tensor, folder: Path, ranks: Ranks) -> None:
-        """Runs forward, and keeps every block's input in `folder`."""
+    def __init__(self, runner: Runner, windows: Tensor, folder: Path, ranks: Ranks, done: int = 0) -> None:
+        """Runs forward, and keeps the blocks' inputs in `folder`. An earlier run has been through the last `done`."""
         self.runner, self._folder, self._length = runner, folder, windows.shape[1]
-        self._count, self._crew = len(runner.skeleton.blocks), runner.crew
+        self._count, self._crew, self._done = len(runner.skeleton.blocks), runner.crew, done
         halves = (ranks.share(torch.arange(len(windows))[half::2]) for half in (0, 1))
         batches = [(numbers, windows[numbers]) for half in halves for numbers in runner.split(half, self._length)]
-        self.streams = open_streams(runner, batches, folder, self._count + 1)
-        for index in progress.track(range(self._count), "Running forward"):
+        self.streams = open_streams(runner, batches, folder / "inputs", self._count + 1)
+        self._gradients = {stream: stream.twin(folder) for stream in self.streams}
+        for index in progress.track(range(self._count - done), "Running forward"):
             advance = partial(Stream.advance, runner=runner, block=runner.block(index), index=index)
             self._crew.each(advance, self.streams)
         signs = torch.randint(2, (windows.numel() + 2**20,), generator=torch.Generator().manual_seed(0))
         self._signs = (2.0 * signs - 1).to(runner.arithmetic.device)
 
     def through_head(self, watch: Callable[[Tensor], object] = lambda _: None) -> None:
-        """Comes first. `watch` sees the gradients at the logits. From here on, the last file holds the gradient."""
+        """Comes first, unless blocks are done. `watch` sees the gradients at the logits."""
         head = self.runner.head()
 
         def run(stream: Stream) -> None:
@@ -57,7 +58,7 @@ class Backward:
                         logits = head(leaf := part.clone().requires_grad_())
                     watch(seed := self._seed(logits.detach(), number * self._length + start))
                     part.copy_(torch.autograd.grad(logits, leaf, seed)[0])
-            stream.write(self._count, hidden)
+            self._gradients[stream].write(self._count, hidden)
 
         parts = [self.streams[start : start + 4] for start in range(0, len(self.streams), 4)]
         for streams in progress.track(parts, "Running the head"):
@@ -65,14 +66,18 @@ class Backward:
 
     def blocks(self) -> Iterator[tuple[int, nn.Module, Callable[[Visitor], None]]]:
         """With each block, a function that takes the gradient through it, and that must be called once."""
-        for index in progress.track(range(self._count - 1, -1, -1), "Running backward"):
+        for index in progress.track(range(self._count - self._done - 1, -1, -1), "Running backward"):
             block = self.runner.block(index)
             yield index, block, partial(self._through_block, block, index)
             memory.trim()
 
+    def state(self, index: int) -> list[Path]:
+        """The files with the gradient at a block's input."""
+        return [gradient.file(index) for gradient in self._gradients.values()]
+
     def embedding_gradients(self) -> Iterator[Tensor]:
         """After the first block."""
-        return (stream.read(self._count).hidden for stream in self.streams)
+        return (gradient.read(0).hidden for gradient in self._gradients.values())
 
     def close(self) -> None:
         shutil.rmtree(self._folder)
@@ -101,8 +106,9 @@ class Backward:
             batch.hidden.requires_grad_()
             with torch.enable_grad():
                 output = self.runner.run(block, index, batch)
-            gradient = stream.read(self._count).hidden.to(output.dtype)
-            stream.write(self._count, torch.autograd.grad(output, batch.hidden, gradient)[0])
+            gradients = self._gradients[stream]
+            above = gradients.read(index + 1).hidden.to(output.dtype)
+            gradients.write(index, torch.autograd.grad(output, batch.hidden, above)[0])
             visit(stream, running.signals)
 
         with ExitStack() as hooks:

@@ -44,15 +44,17 @@ class Sensitivity:
 
 
 def measure_sensitivity(
-    runner: Runner, windows: Tensor, folder: Path, ranks: Ranks
-) -> Iterator[tuple[int, dict[str, Tensor]]]:
-    backward = Backward(runner, windows, folder, ranks)
-    backward.through_head()
+    runner: Runner, windows: Tensor, folder: Path, ranks: Ranks, done: int
+) -> Iterator[tuple[dict[str, Tensor], list[Path]]]:
+    """From the last block that is not `done` to the first: its tensors, and the files that the next one starts from."""
+    backward = Backward(runner, windows, folder, ranks, done)
+    if not done:
+        backward.through_head()
     for index, block, visit in backward.blocks():
         names = [name for name in runner.skeleton.layers_in(index) if not IN_EXPERT.match(name)]
         sums = _BlockSums(runner, block, names, windows)
         visit(sums.add)
-        yield index, sums.finish(ranks)
+        yield sums.finish(ranks), backward.state(index) if index else []
     backward.close()
 
 

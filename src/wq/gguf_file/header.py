@@ -100,8 +100,11 @@ class GgufFile:
         return np.memmap(self.path, np.uint8, "r+" if writable else "c", entry.start, shape)
 
     def can_decode(self, name: str) -> bool:
-        kind = self.tensors[name].type
-        return kind not in (newer for newer, _, _ in NEWER_TYPES.values()) and kind not in ("I8", "I16", "I32", "I64")
+        try:
+            self.decode(name, slice(1))
+        except (KeyError, NotImplementedError):  # the `gguf` package lacks the type, or a decoder for it
+            return False
+        return True
 
     def decode(self, name: str, rows: slice = slice(None)) -> np.ndarray:
         """float32 [rows, columns], by the `gguf` package's code."""

@@ -54,7 +54,7 @@ class CheckpointJob(Job):
         counts = {layer.name: layer.rows * layer.columns for layer in layers}
         untouched = (plan.model.skeleton.parameter_count - sum(counts.values())) * plan.model.dtype.itemsize
         packed = sum(count * (plan.schemes[name].bits + 1) // 8 for name, count in counts.items())
-        work = packed + self.work.activation_bytes if self.work and plan.calibration else 0
+        work = packed + self.work.activation_bytes if self.work else 0
         return untouched + packed + min(untouched + packed, SHARD_BYTES), work
 
     def preview(self, work: Path) -> dict[Path, dict[str, Any]]:

@@ -1,9 +1,7 @@
 """A Hugging Face model as a 16-bit GGUF, by llama.cpp's converter."""
 
-import os
 import re
 import shutil
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -15,7 +13,7 @@ from wq.llama.source import source_tree
 from wq.source.model import Model
 from wq.source.view import prepare_view
 
-LAUNCHER = Path(__file__).parent / "scripts" / "run_converter.py"
+LIBRARIES = ("transformers.models.auto.tokenization_auto", "transformers.activations")
 # What the converter's log says, and what that means for the user.
 REFUSALS = {
     r"Model \S+ is not supported": "llama.cpp's converter does not know its architecture",
@@ -29,10 +27,10 @@ def convert(model: Model, work: Path, with_weights: bool = True, meanwhile: Iter
     view, output = prepare_view(model, work, with_weights), work / "source.gguf"
     # Any other checkpoint may hold values that are too small for float16, but none that are too large.
     outtype = "bf16" if model.dtype == torch.bfloat16 else "f16"
-    command = [sys.executable, "-P", LAUNCHER, source_tree() / "convert_hf_to_gguf.py", view, "--outfile", output]
+    command = [*children.python_script(source_tree() / "convert_hf_to_gguf.py", LIBRARIES), view, "--outfile", output]
     command += ["--outtype", outtype, *([] if with_weights else ["--vocab-only"])]
     # Its own gguf-py, not PyPI's. Offline, because for some architectures it would trust code from the Hub.
-    environment = {"PYTHONPATH": f"{source_tree() / 'gguf-py'}{os.pathsep}{source_tree()}", "HF_HUB_OFFLINE": "1"}
+    environment = {"PYTHONPATH": str(source_tree() / "gguf-py"), "HF_HUB_OFFLINE": "1"}
     fraction = children.counted(r"Writing: +(\d+)%", 100)
     finished = children.run("converter", command, "Converting to GGUF", fraction, environment, None, False, meanwhile)
     shutil.rmtree(view.parent)

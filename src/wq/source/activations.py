@@ -17,6 +17,10 @@ class Stream:
         self.windows = windows  # their numbers
         self._batch, self._path, self._kept = replace(batch, hidden=batch.hidden.to("meta")), path, kept
 
+    def twin(self, folder: Path) -> "Stream":
+        """For other values of the same shape, such as gradients."""
+        return Stream(self._batch, self.windows, folder / self._path.name, 2)
+
     def file(self, index: int) -> Path:
         return self._path.with_suffix(f".{index % self._kept}")
 
@@ -40,7 +44,7 @@ def open_streams(
     runner: Runner, batches: Sequence[tuple[Tensor, Tensor]], folder: Path, kept: int = 2, fresh: bool = True
 ) -> list[Stream]:
     """batches: window numbers, and their ids. Unless `fresh`, the files are those of an earlier run."""
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     streams = []
     for position, batch in enumerate(runner.embed(ids for _, ids in batches)):
         streams.append(Stream(batch, batches[position][0], folder / str(position), kept))

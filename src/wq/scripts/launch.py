@@ -1,0 +1,19 @@
+"""Runs a script in any Python, with its libraries hidden from the garbage collector: MODULE,... SCRIPT ARGUMENT...
+
+They make a million objects, which every collection would go through.
+"""
+
+import gc
+import runpy
+import sys
+from importlib import import_module
+from pathlib import Path
+
+libraries, sys.argv = sys.argv[1].split(","), sys.argv[2:]
+sys.path[0] = str(Path(sys.argv[0]).parent)
+gc.disable()
+for library in libraries:
+    import_module(library)
+gc.freeze()
+gc.enable()
+runpy.run_path(sys.argv[0], run_name="__main__")
