@@ -93,6 +93,14 @@ def test_an_unlisted_architecture_is_quantized_without_folding(wq, source, quick
     assert_stock_logits_match("out", source("olmo2"), meant)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "loader"), [("falcon", "gptqmodel"), ("mpt", "transformers"), ("nanochat", "gptqmodel")]
+)
+def test_own_linear_classes_block_names_and_initializers(wq, source, quick, meant, model_type, loader):
+    assert wq("gptq", source(model_type), *quick, "-o", "out", "--json").ok().json["loader"] == loader
+    assert_stock_logits_match("out", source(model_type), meant)
+
+
 @pytest.mark.parametrize("command", ["gptq", "awq"])
 def test_tied_embeddings_stay_tied(wq, source, quick, command):
     wq(command, source("qwen2"), *quick, "--format", "compressed-tensors", "-o", "out").ok()

@@ -57,6 +57,8 @@ VISION = {
 }
 OTHER_CONFIGS = {
     "olmo2": {**GATED, "pad_token_id": 2},  # in no table of wq's
+    **dict.fromkeys(("falcon", "mpt"), DECODER),
+    "nanochat": GATED,
     "qwen3_5_moe_text": {
         **CONFIGS["qwen3_5_text"],
         "moe_intermediate_size": 128,

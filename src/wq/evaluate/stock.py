@@ -15,6 +15,7 @@ from wq.errors import Refused
 from wq.formats import FORMATS
 from wq.formats.base import StoredLayer
 from wq.inspection import format_name
+from wq.source.architectures import PLAIN_LAYERS
 from wq.source.checkpoint import Weights
 from wq.source.experts import unfuse_experts
 from wq.source.model import Model
@@ -78,6 +79,11 @@ class DecodedWeights:
         with torch.device("meta"), _without_bars():
             stock = auto_class(config).from_config(config, trust_remote_code=self.model.trust_remote_code)
             unfuse_experts(stock, partial(torch.nn.Linear, bias=False))  # as the files have them
+            for module in stock.modules():
+                if type(module).__name__ in PLAIN_LAYERS:
+                    module.__class__ = (
+                        torch.nn.Linear
+                    )  # GPT-QModel's own loader takes subclasses, and this one does not
             quantizer.preprocess_model(stock, self.model.dtype, device_map=device_map, checkpoint_files=None)
         return stock, quantizer.quantization_config
 

@@ -12,6 +12,15 @@ from wq.formats.base import Format, StoredLayer
 from wq.formats.bits import pack_rows
 from wq.scheme import PER_ROW, Quantized, Scheme
 
+# Where transformers' loader looks for decoder blocks unless it is told.
+KNOWN_BLOCKS = (
+    "model.layers",
+    "model.decoder.layers",
+    "model.language_model.layers",
+    "transformer.h",
+    "gpt_neox.layers",
+)
+
 
 def needs_plain_kernel(scheme: Scheme) -> bool:
     """For these, GPT-QModel can pick a CPU kernel that fails on such groups and ignores zero points."""
@@ -47,6 +56,8 @@ class GptqFormat(Format):
             "desc_act": False,
             "lm_head": False,
         }
+        if (blocks := re.split(r"\.\d+\.", next(iter(schemes)))[0]) not in KNOWN_BLOCKS:
+            config["block_name_to_quantize"] = blocks
         if needs_plain_kernel(scheme):
             config["backend"] = "torch"
         if ignored:  # transformers and vLLM read the first key, GPT-QModel the second

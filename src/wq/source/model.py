@@ -44,7 +44,7 @@ class Model:
 
     @cached_property
     def architecture(self) -> Architecture:
-        return architecture_of(self.config.model_type, bool(self.skeleton.experts))
+        return architecture_of(self.config.model_type, bool(self.skeleton.experts), self.skeleton.needs_dense_weights)
 
     @property
     def quantization(self) -> dict[str, object] | None:

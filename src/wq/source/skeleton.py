@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from wq.errors import Refused
 from wq.machine import linear
-from wq.source.architectures import SPARED_LAYERS
+from wq.source.architectures import PLAIN_LAYERS, SPARED_LAYERS
 from wq.source.experts import Experts, unfuse_experts
 
 # oneDNN copies a whole weight into its own layout. With few tokens that is most of the memory, so a head goes in parts.
@@ -103,6 +103,18 @@ class Skeleton:
         names = [name for name, module in self.model.named_modules() if isinstance(module, nn.Linear)]
         return list(dict.fromkeys([*names, *self.spared]))
 
+    @cached_property
+    def needs_dense_weights(self) -> bool:
+        """Whether the model's `_init_weights`, which transformers runs at every load, fails on a packed layer."""
+        block = copy.deepcopy(self.blocks[0], {id(self.model.config): self.model.config})
+        for name in self.layers_in(0):
+            block.set_submodule(name, nn.Identity())
+        try:
+            block.apply(self.model._init_weights)
+        except AttributeError:
+            return True
+        return False
+
     def _find_blocks(self, language: nn.Module) -> str:
         own = set(language.modules())
         sizes = {
@@ -116,7 +128,7 @@ class Skeleton:
 
     def _use_own_modules(self) -> None:
         for name, module in list(self.model.named_modules()):
-            if type(module) in (nn.Linear, Conv1D):
+            if type(module) is Conv1D or (isinstance(module, nn.Linear) and type(module).__name__ in PLAIN_LAYERS):
                 columns, rows = module.weight.shape if type(module) is Conv1D else module.weight.shape[::-1]
                 projection = Projection(columns, rows, bias=module.bias is not None, device=torch.device("meta"))
                 self.model.set_submodule(name, projection)
