@@ -12,7 +12,8 @@ windows = torch.tensor(inputs["windows"])
 data = {"dataset": list(windows.split(1)), "nsamples": len(windows), "seqlen": windows.shape[1]}
 if inputs["method"] == "gguf":
     for kind in inputs["types"]:
-        tool = AutoRound(inputs["model"], scheme=f"GGUF:{kind}", **data)
+        advised = {} if kind.startswith("Q3") else {"iters": 0}  # its export asks for this, except at 3 bits
+        tool = AutoRound(inputs["model"], scheme=f"GGUF:{kind}", **data, **advised)
         tool.quantize_and_save(str(output / kind), format=f"gguf:{kind.lower()}")
         next((output / kind).rglob("*.gguf")).rename(output / f"{kind}.gguf")
 else:

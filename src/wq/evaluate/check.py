@@ -25,7 +25,7 @@ from wq.source.repository import open_repository
 from wq.source.runner import Runner
 
 WINDOWS, WINDOW_LENGTH = 8, 256
-HEAD_CALL_TOKENS = 64  # longer calls are faster, but here they would set the peak of memory
+HEAD_CALL_TOKENS = 32  # longer calls are faster, but here they would set the peak of memory
 WORSE_THAN_PLAIN = 2
 SUSPECT_BLOCK = 1.5  # its own error, over plain rounding's
 FAULTY_BLOCK = 1.1  # the model's KL, over that with plain rounding in the block's place
