@@ -33,7 +33,10 @@ def test_the_merged_model_is_quantized_and_is_the_baseline(wq, source, quick, mo
 
     assert wq("gptq", "tuned", "--bits", 8, "--ignore", "*.0.mlp", *quick, "--json").ok().json["kept"]
     wq("eval", "tuned-gptq", "--baseline", base, "--no-speed").refused("--adapter")
-    wq("eval", "tuned-gptq", "--baseline", base, "--adapter", "tuned", "--no-speed", "--max-kl", 1e-3).ok()
+    Path("r.yaml").write_text(f"model: {base}\nadapter: tuned\n")
+    for baseline in ([base, "--adapter", "tuned"], ["tuned"], ["r.yaml"]):
+        result = wq("eval", "tuned-gptq", "--baseline", *baseline, "--no-speed", "--max-kl", 1e-3, "--json").ok().json
+        assert result["baseline"]["name"] == f"{base.name} + tuned"
 
 
 def test_adapters_that_cannot_be_merged(wq, source, quick):

@@ -160,3 +160,11 @@ def test_a_target_size_flag_stands_in_for_a_recipes_bits(wq, source, quick):
     Path("r.yaml").write_text(yaml.safe_dump({"model": str(source()), "awq": {"bits": 4}}))
     assert planned(wq, "awq", "r.yaml", *quick, "--target-size", "0.8MB")["bytes"] == 800_000
     wq("gptq", source("gpt2"), "--target-size", "1MB").refused("wq gguf")
+
+
+def test_the_summary_says_how_to_serve_with_the_chosen_runtime(wq, source, wide, no_conversion):
+    record = wq("ptq", source(), "--bits", 4, "--tp", 2, "-o", "my model", "--json").ok().json
+    assert record["load"] == "vllm serve 'my model' --tensor-parallel-size 2"
+    record = wq("gguf", wide, "--calibration", "none", "--for", "ollama", "--json").ok().json
+    assert record["load"] == "ollama create wide-q4_k_m -f wide-Q4_K_M.Modelfile"
+    assert Path("wide-Q4_K_M.Modelfile").is_file()

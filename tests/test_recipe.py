@@ -46,3 +46,16 @@ def test_inputs_beside_a_recipe_are_found_from_anywhere(tmp_path):
     (tmp_path / "r.yaml").write_text("model: model\ncalibration: {data: text.txt}\n")
     recipe = load_recipe(str(tmp_path / "r.yaml"), "gptq", {})
     assert (recipe.model, recipe.calibration.data) == (str(tmp_path / "model"), str(tmp_path / "text.txt"))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "{a0: &a0 [x], " + ", ".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]" for n in range(11)) + "}",
+        "&loop {a: *loop}",
+        "{a: " + "[" * 20 + "]" * 20 + "}",
+    ],
+)
+def test_aliases_and_nesting_have_limits(wq, options):
+    Path("r.yaml").write_text(f"model: a/b\ngptq: {{backend_options: {options}}}\n")
+    wq("gptq", "r.yaml").refused("100,000 values", "16 deep")

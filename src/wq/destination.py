@@ -32,9 +32,12 @@ class Destination:
     def refusal(self, reason: str) -> Refused:
         return Refused(f"{self.shown} exists and {reason}; choose another with -o, or replace it with --force")
 
+    def partial(self, owner: str = "") -> Path:
+        return self.path.with_name(f".{self.path.name}{owner}.partial")
+
     def staging(self) -> AbstractContextManager[Path]:
         """A folder on the output's file system."""
-        return scratch_folder(self.path.with_name(f".{self.path.name}.partial"), self.shown)
+        return scratch_folder(self.partial(), self.shown)
 
     def commit(self, finished: Path, beside: Iterable[Path] = ()) -> None:
         """Moves a verified file or folder from the staging folder into place, after the files that go beside it."""

@@ -131,7 +131,7 @@ def _make(command: str, job: Job, destinations: dict[Path, Destination], options
 def _work_folder(place: Destination, options: Options, ranks: Ranks) -> Path:
     rank = "" if ranks.leads else f".rank{ranks.number}"
     if not options.work_dir:
-        return place.path.with_name(f".{place.path.name}{rank}.partial")
+        return place.partial(rank)
     folder = Path(options.work_dir).expanduser().resolve()
     if folder.is_relative_to(place.path) or folder.is_file():
         raise Refused(f"--work-dir {options.work_dir} must be a folder outside the output")

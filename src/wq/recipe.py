@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -23,7 +24,7 @@ from wq.errors import Refused, first_line, suggest
 
 SHIPPED = Path(__file__).parent / "recipes"
 FILE_KEYS = {"imatrix": "gguf", "load_awq": "awq", "load_quant": "awq"}  # and their sections
-MAX_RECIPE_BYTES = 256 * 1024
+MAX_RECIPE_BYTES, MAX_VALUES, MAX_DEPTH = 256 * 1024, 100_000, 16
 
 _lower_case = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str) else value, list[str] | str)
@@ -64,6 +65,10 @@ class Section(Strict):
     runtime: Annotated[Literal["vllm", "transformers", "llama.cpp", "ollama"] | None, _lower_case] = Field(
         default=None, alias="for"
     )
+
+    @property
+    def wants_modelfile(self) -> bool:
+        return self.runtime == "ollama" or getattr(self, "ollama", False)
 
     def target_bytes(self, weights: int, besides: int = 0) -> int:
         """`besides` is what a file holds that its bits per weight do not count."""
@@ -186,6 +191,18 @@ def _find_recipe(source: str) -> Path | None:
 
 
 class _Loader(yaml.SafeLoader):
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Through aliases, a few lines can stand for billions of values."""
+        waiting, values = [(node, 0)], 0
+        while waiting:
+            inner, depth = waiting.pop()
+            if (values := values + 1) > MAX_VALUES or depth > MAX_DEPTH:
+                raise Refused(f"a recipe has at most {MAX_VALUES:,} values, nested up to {MAX_DEPTH} deep")
+            if isinstance(inner, yaml.CollectionNode):
+                parts = inner.value if isinstance(inner, yaml.SequenceNode) else chain(*inner.value)
+                waiting += [(part, depth + 1) for part in parts]
+        return super().construct_document(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         names = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
         if len(set(names)) < len(names):

@@ -78,9 +78,10 @@ def _run(command: str, flags: dict[str, Any]) -> None:
         outcomes = [] if dry_run else pipeline.quantize(command, recipe, options)
     if plan:
         print_json(plan) if as_json else print(*preview_lines(plan), sep="\n")
-    for outcome in outcomes:
-        progress.say(summary(outcome))
-    results = [{"output": str(one.path), "kept": one.kept, "load": loading_line(one), **one.record} for one in outcomes]
+    settings, results = getattr(recipe, command), []
+    for one in outcomes:
+        progress.say(summary(one, settings))
+        results.append({"output": str(one.path), "kept": one.kept, "load": loading_line(one, settings), **one.record})
     if results and as_json:
         print_json(results[0] if len(results) == 1 else {"outputs": results})
     elif results:

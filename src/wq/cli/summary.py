@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal
 
+from wq.recipe import Section
+
 if TYPE_CHECKING:
     from wq.pipeline import Outcome
 
@@ -21,12 +23,18 @@ LOADING_LINES = {
 }
 
 
-def loading_line(outcome: "Outcome") -> str:
+def loading_line(outcome: "Outcome", settings: Section) -> str:
+    """For the runtime that was asked for, or else the stock loader."""
     path = str(outcome.path)
+    if settings.wants_modelfile:
+        name = re.sub(r"[^a-z0-9._-]", "-", outcome.path.stem.lower())
+        return shlex.join(["ollama", "create", name, "-f", str(outcome.path.with_suffix(".Modelfile"))])
+    if (ranks := getattr(settings, "tp", None)) or settings.runtime == "vllm":
+        return shlex.join(["vllm", "serve", path, *(["--tensor-parallel-size", str(ranks)] if ranks else [])])
     return LOADING_LINES[outcome.record["loader"]].format(python=repr(path), shell=shlex.quote(path))
 
 
-def summary(outcome: "Outcome") -> str:
+def summary(outcome: "Outcome", settings: Section) -> str:
     record = outcome.record
     weights, check = record["weights"], record["check"]
     yardstick = "llama.cpp's own rounding" if record["format"] == "gguf" else "plain rounding"
@@ -37,7 +45,7 @@ def summary(outcome: "Outcome") -> str:
         f"  size  {decimal(weights['source_bytes'])} -> {decimal(weights['bytes'])}",
         f"  bits  {_bits(weights)}",
         f"  KL    {check['kl']:.4g} to the source{beside}, top-1 agreement {check['top1']:.1%}",
-        f"  load  {loading_line(outcome)}",
+        f"  load  {loading_line(outcome, settings)}",
         *(f"  note  {note}" for note in _notes(record)),
     ]
     return "\n".join(lines)

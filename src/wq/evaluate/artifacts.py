@@ -10,16 +10,15 @@ import torch
 
 from wq import memory
 from wq.calibration.windows import held_out_windows, window_length
-from wq.errors import Failed, Refused, first_line
+from wq.errors import Failed, first_line
 from wq.evaluate import generations, tasks
 from wq.evaluate.cost import Workload, time_checkpoint, time_gguf
 from wq.evaluate.quality import Quality, compare, differ
 from wq.evaluate.request import Request
-from wq.evaluate.subjects import Subject, find_recorded, model_subject, open_subject, require_made_from
+from wq.evaluate.subjects import Subject, model_subject, open_baseline, open_subject, require_made_from
 from wq.llama.programs import find_llama_cpp
 from wq.machine import faithful_arithmetic, prepare_device
 from wq.source.artifact import Artifact, locate
-from wq.source.model import Model
 
 
 @dataclass
@@ -60,7 +59,7 @@ class Evaluation:
                 records[entry.artifact.name] = entry.artifact.record
         if not self._sound():
             return self.result
-        self.model = model = self._open_baseline(records)
+        self.model = model = open_baseline(records, request)
 
         length = window_length(model, request.seq_len)
         texts = {text: held_out_windows(model, text, request.windows, length).ids for text in request.texts}
@@ -80,21 +79,12 @@ class Evaluation:
     def _sound(self) -> list[Entry]:
         return [entry for entry in self.entries if "error" not in entry.result]
 
-    def _open_baseline(self, records: dict[str, Any]) -> Model:
-        sources, adapters = (
-            {name: one[key] for name, one in records.items() if key in one} for key in ("source", "adapter")
-        )
-        repository = find_recorded("source", "--baseline", sources, self.request.baseline)
-        if repository is None:
-            raise Refused(f"{next(iter(records))} has no record of its source; give it with --baseline")
-        adapter = find_recorded("adapter", "--adapter", adapters, self.request.adapter)
-        return Model(repository, self.request.trust_remote_code, adapter)
-
     def _open_subjects(self, records: dict[str, Any]) -> None:
         model = self.model
         arithmetic = faithful_arithmetic(self.device, model.dtype)
-        self.baseline = Entry({"name": model.name})
-        self.baseline.subject = model_subject(model.name, model, arithmetic)
+        name = " + ".join(one.name for one in (model.repository, model.adapter) if one)
+        self.baseline = Entry({"name": name})
+        self.baseline.subject = model_subject(name, model, arithmetic)
         self.result["baseline"] = self.baseline.result
         for entry in self._sound():
             with entry.isolated():

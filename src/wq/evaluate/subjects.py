@@ -6,11 +6,14 @@ from pathlib import Path
 from torch import Tensor
 
 from wq.errors import Refused
+from wq.evaluate.request import Request
 from wq.evaluate.stock import dense_weights
 from wq.gguf_file.header import GgufFile
 from wq.gguf_file.placement import place
 from wq.inspection import format_name
 from wq.machine import Arithmetic
+from wq.recipe import load_recipe
+from wq.record import Record
 from wq.source.artifact import Artifact
 from wq.source.checkpoint import Weights
 from wq.source.model import Model
@@ -73,18 +76,35 @@ def model_subject(name: str, model: Model, arithmetic: Arithmetic) -> Subject:
     return Subject(name, kind, model.repository.folder, size, Runner(model.skeleton, weights, arithmetic))
 
 
-def find_recorded(role: str, flag: str, recorded: dict[str, dict[str, str]], given: str | None) -> Repository | None:
-    """The source or the adapter that the artifacts' records name. `recorded` is by artifact."""
+def open_baseline(records: dict[str, Record], request: Request) -> Model:
+    """`records` is by artifact. --baseline is a SOURCE, so it may be a recipe or an adapter too."""
+    name, revision, adapter = None, None, request.adapter
+    if request.baseline:
+        recipe = load_recipe(request.baseline, "eval", {"adapter": adapter})
+        name, revision, adapter = recipe.model, recipe.revision, recipe.adapter
+    repository = _find_recorded(records, "source", "--baseline", name, revision)
+    if repository and repository.is_adapter and not adapter:
+        repository, adapter = _find_recorded(records, "source", "--baseline", repository.base_name), name
+    if repository is None:
+        raise Refused(f"{next(iter(records))} has no record of its source; give it with --baseline")
+    return Model(repository, request.trust_remote_code, _find_recorded(records, "adapter", "--adapter", adapter))
+
+
+def _find_recorded(
+    records: dict[str, Record], role: str, flag: str, given: str | None, revision: str | None = None
+) -> Repository | None:
+    """The source or the adapter that the records name, unless another is given."""
+    recorded = [(artifact, record[role]) for artifact, record in records.items() if role in record]
     if not recorded:
-        return open_repository(given) if given else None
-    (first, identity), *others = recorded.items()
+        return open_repository(given, revision) if given else None
+    (first, identity), *others = recorded
     if other := next((name for name, one in others if _version(one) != _version(identity) and not given), None):
         raise Refused(f"{first} and {other} were made from different {role}s; choose one with {flag}")
     if "commit" in identity and given in (None, identity["name"]):
         return open_repository(identity["name"], identity["commit"])
     if given is None:
         raise Refused(f"{first} was made from a local {role}, {identity['name']}; give it with {flag}")
-    return open_repository(given)
+    return open_repository(given, revision)
 
 
 def require_made_from(artifact: str, identity: dict[str, str], repository: Repository | None) -> None:

@@ -94,11 +94,9 @@ class GgufJob(Job):
             raise _strict_failure(fallbacks)
 
     def companions(self, output: Path) -> dict[Path, str]:
-        return (
-            {output.with_suffix(".Modelfile"): modelfile(output.name, self.source.model)}
-            if self.settings.ollama or self.settings.runtime == "ollama"
-            else {}
-        )
+        if not self.settings.wants_modelfile:
+            return {}
+        return {output.with_suffix(".Modelfile"): modelfile(output.name, self.source.model)}
 
     def make(self, staged: dict[Path, Path], work: Path) -> dict[Path, Record]:
         llama, settings, model = self.llama, self.settings, self.source.model

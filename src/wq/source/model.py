@@ -19,7 +19,7 @@ from wq.source.adapter import MergedCheckpoint
 from wq.source.architectures import Architecture, architecture_of
 from wq.source.artifact import Artifact, stored_size
 from wq.source.checkpoint import Checkpoint
-from wq.source.repository import ADAPTER_CONFIG, SIDE_FILES, Repository, open_repository
+from wq.source.repository import SIDE_FILES, Repository, open_repository
 from wq.source.skeleton import Skeleton
 from wq.source.tensors import TensorFiles
 
@@ -156,10 +156,7 @@ def open_source(recipe: Recipe, options: Options) -> Model:
     repository = open_repository(recipe.model, recipe.revision)
     adapter = open_repository(recipe.adapter) if recipe.adapter else None
     if repository.is_adapter and not adapter:
-        base = repository.read_json(ADAPTER_CONFIG).get("base_model_name_or_path")
-        if not base:
-            raise Refused(f"{recipe.model} is an adapter that names no base model; give that, with --adapter")
-        repository, adapter = open_repository(base), repository
+        repository, adapter = open_repository(repository.base_name), repository
     model = Model(repository, options.trust_remote_code, adapter)
     if model.quantization:
         method = model.quantization.get("quant_method", "an unnamed method")

@@ -70,6 +70,13 @@ class Repository:
     def is_adapter(self) -> bool:
         return ADAPTER_CONFIG in self.files and not set(WEIGHT_FILES) & set(self.files)
 
+    @property
+    def base_name(self) -> str:
+        """Of the model that an adapter was trained on."""
+        if name := self.read_json(ADAPTER_CONFIG).get("base_model_name_or_path"):
+            return name
+        raise Refused(f"{self.name} is an adapter that names no base model; give that, with --adapter")
+
     @cached_property
     def weight_files(self) -> list[str]:
         """The files that transformers would load: safetensors before pickles."""
