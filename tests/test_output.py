@@ -2,6 +2,7 @@
 
 import errno
 import os
+import queue
 import shutil
 import signal
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from wq.destination import Destination
+from wq.engine.walk import Walk
 
 
 def snapshot(folder="."):
@@ -91,3 +93,17 @@ def test_a_full_disk_is_exit_1_and_loses_no_work(wq, source, quick, monkeypatch)
     assert [path.name for path in Path().iterdir()] == [".out.partial"]
     assert "Resuming after block 2 of 2" in wq("gptq", source(), *quick, "-o", "out").ok().err
     assert [path.name for path in Path().iterdir()] == ["out"]
+
+
+def test_a_long_step_is_not_silent(wq, source, quick, monkeypatch):
+    lines, quantize_block = queue.SimpleQueue(), Walk.quantize_block
+
+    def waiting_for_a_line(*arguments):
+        while not lines.get(timeout=30).startswith("Quantizing: "):
+            pass
+        return quantize_block(*arguments)
+
+    monkeypatch.setattr("wq.progress.SECONDS_BETWEEN_LINES", 0.01)
+    monkeypatch.setattr("wq.progress.console.print", lines.put)
+    monkeypatch.setattr(Walk, "quantize_block", waiting_for_a_line)
+    wq("gptq", source(), *quick).ok()

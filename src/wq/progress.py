@@ -1,29 +1,81 @@
 """Progress on stderr: bars on a terminal, plain lines elsewhere."""
 
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TypeVar
 
 from rich.console import Console
 
 T = TypeVar("T")
-SECONDS_BETWEEN_LINES = 4
+SECONDS_BETWEEN_LINES = 5
 
 # Without markup, a path or a layer name that holds brackets is printed as it is.
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+@dataclass(eq=False)
+class _Phase:
+    description: str
+    total: float
+    done: float = 0
+    start: float = field(default_factory=time.monotonic)
+    expected_end: float = 0
+
+    def report(self, done: float) -> None:
+        if done > self.done:
+            self.done, self.expected_end = done, self.start + (time.monotonic() - self.start) * self.total / done
+
+    def __str__(self) -> str:
+        now = time.monotonic()
+        if now >= self.expected_end:
+            return f"{self.description}: {timedelta(seconds=round(now - self.start))} so far"
+        return f"{self.description}: {self.done / self.total:.0%}, {timedelta(seconds=round(self.expected_end - now))} left"
+
+
+_phases: list[_Phase] = []
+_spoke = threading.Event()
+
+
 def say(message: str) -> None:
+    _spoke.set()
     console.print(message)
+
+
+@contextmanager
+def heartbeat() -> Iterator[None]:
+    """Without a terminal, a line every few seconds from the first one on, however long a single step takes."""
+    ended, whole = threading.Event(), _Phase("Working", 1)
+
+    def beat() -> None:
+        _spoke.wait()
+        while not ended.wait(SECONDS_BETWEEN_LINES):
+            console.print(str([whole, *_phases][-1]))
+
+    _spoke.clear()
+    thread = threading.Thread(target=(lambda: None) if console.is_terminal else beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        _spoke.set()
+        thread.join()
 
 
 @contextmanager
 def bar(description: str, total: float) -> Iterator[Callable[[float], None]]:
     """Yields a function that takes how much is done so far."""
     if not console.is_terminal:
-        yield _plain_lines(description, total)
+        say(description)
+        _phases.append(phase := _Phase(description, total))
+        try:
+            yield phase.report
+        finally:
+            _phases.remove(phase)
         return
 
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -46,18 +98,3 @@ def track(items: Collection[T], description: str) -> Iterator[T]:
         for done, item in enumerate(items, 1):
             yield item
             report(done)
-
-
-def _plain_lines(description: str, total: float) -> Callable[[float], None]:
-    start = last_line = time.monotonic()
-    say(description)
-
-    def report(done: float) -> None:
-        nonlocal last_line
-        now = time.monotonic()
-        if now - last_line >= SECONDS_BETWEEN_LINES and 0 < done < total:
-            last_line = now
-            left = timedelta(seconds=round((now - start) * (total - done) / done))
-            say(f"{description}: {done / total:.0%}, {left} left")
-
-    return report

@@ -5,6 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from wq import progress
 from wq.hashing import hash_file
 
 if TYPE_CHECKING:
@@ -38,7 +39,10 @@ def read_record(artifact: Path) -> Record | None:
 def write_record(artifact: Path, record: Record) -> Record:
     path = record_path(artifact)
     files = sorted(filter(Path.is_file, [artifact, *artifact.rglob("*")]))
-    hashes = {file.relative_to(path.parent).as_posix(): hash_file(file) for file in files}
+    hashes = {
+        file.relative_to(path.parent).as_posix(): hash_file(file)
+        for file in progress.track(files, "Hashing the output")
+    }
     record = {"format_version": FORMAT_VERSION, **record, "files": hashes}
     path.write_text(json.dumps(record, indent=2, allow_nan=False) + "\n")
     return record

@@ -138,7 +138,7 @@ def _encode(students: Students, results: list[BlockResult]) -> dict[str, Tensor]
 def _place_all(model: Model, source: GgufFile, modules: list[str]) -> dict[str, Placement]:
     """A tensor that the converter changed in any other way stays llama.cpp's."""
     placements = {}
-    for name in modules:
+    for name in progress.track(modules, "Matching tensors"):
         weight = model.checkpoint.read(f"{name}.weight")
         placement = place(source, f"{name}.weight", weight, model.head_size)
         if placement and placement.holds_exactly(source, weight):

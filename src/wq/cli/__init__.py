@@ -52,7 +52,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     handlers = {number: signal.signal(number, _interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        return app(arguments, prog_name="wq", standalone_mode=False) or 0
+        with progress.heartbeat():
+            return app(arguments, prog_name="wq", standalone_mode=False) or 0
     except (Exception, _Interrupted) as error:
         if os.environ.get("WQ_DEBUG"):
             progress.console.print_exception()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wq import memory
+from wq import memory, progress
 from wq.calibration.windows import held_out_windows, window_length
 from wq.engine.grids import IntegerGrid
 from wq.errors import GateFailed, Refused, first_line
@@ -51,6 +51,7 @@ def check_checkpoint(
     folder: Path, loader: str, source: Model, schemes: Mapping[str, Scheme], windows: Tensor, device: torch.device
 ) -> dict[str, Any]:
     """Returns the record's account of the check, or raises GateFailed."""
+    progress.say("Loading it with the stock loader")
     try:
         artifact = Model(open_repository(str(folder)), source.trust_remote_code)
         decoded = DecodedWeights(artifact)

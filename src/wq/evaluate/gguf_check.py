@@ -111,7 +111,7 @@ def check_conversion(reference: Reference, converted: GgufFile) -> None:
 
 def check_gguf(reference: Reference, file: GgufFile, source: GgufFile, plain_kl: float | None) -> dict[str, Any]:
     """`plain_kl` is that of llama.cpp's own rounding, unless that is the file itself."""
-    for name in file.tensors:
+    for name in progress.track(file.tensors, "Decoding every tensor"):
         _require_sound(file, source, name, close=plain_kl is None)
     measured = reference.measure(file.path, "Checking in llama.cpp")
     llama = reference.llama
