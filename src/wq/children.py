@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import psutil
 from platformdirs import user_cache_path
@@ -20,7 +21,7 @@ from wq import progress
 from wq.errors import Failed
 
 LAUNCHER = Path(__file__).parent / "scripts" / "launch.py"
-POLL_SECONDS, REPORT_SECONDS = 0.02, 0.5
+POLL_SECONDS, REPORT_SECONDS, CUE_SECONDS = 0.02, 0.5, 30
 TAIL_BYTES = 8192
 LAST_LINES = 8
 
@@ -66,6 +67,21 @@ class Finished:
         return Failed(f"{self.name} {what or ended}; its log is {kept.name}")
 
 
+@dataclass(frozen=True)
+class Reply:
+    """A child's input, which is held back until its log has the cue."""
+
+    cue: str
+    text: str
+
+    def give(self, child: psutil.Popen, log: IO[bytes]) -> None:
+        deadline = time.monotonic() + CUE_SECONDS
+        while child.poll() is None and time.monotonic() < deadline and self.cue not in _tail(log):
+            time.sleep(POLL_SECONDS)
+        with suppress(BrokenPipeError), child.stdin:
+            child.stdin.write(self.text.encode())
+
+
 def run(
     name: str,
     command: Sequence[object],
@@ -75,13 +91,14 @@ def run(
     cwd: Path | None = None,
     check: bool = True,
     meanwhile: Iterable[object] = (),
+    reply: Reply | None = None,
 ) -> Finished:
     """`meanwhile` is work of our own, in steps, which is given up if the child fails."""
     program = shutil.which(str(command[0])) or str(command[0])
     with tempfile.TemporaryFile() as log, ExitStack() as stack:
         child = psutil.Popen(
             [os.path.abspath(program), *map(str, command[1:])],  # noqa: PTH100  (resolving would leave a venv)
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE if reply else subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             env={**os.environ, **(environment or {})},
@@ -92,6 +109,8 @@ def run(
         for _ in meanwhile:
             if child.poll():
                 break
+        if reply:
+            reply.give(child, log)
         report = stack.enter_context(progress.bar(description, 1)) if description else lambda _: None
         done, peak, reported = 0.0, 0, time.monotonic()
         while child.poll() is None:
@@ -99,14 +118,18 @@ def run(
                 peak = max(peak, child.memory_info().rss)
             time.sleep(POLL_SECONDS)
             if time.monotonic() - reported > REPORT_SECONDS:
-                tail = os.pread(log.fileno(), TAIL_BYTES, max(0, os.fstat(log.fileno()).st_size - TAIL_BYTES))
-                report(done := fraction(tail.decode(errors="replace")) or done)
+                report(done := fraction(_tail(log)) or done)
                 reported = time.monotonic()
         log.seek(0)
         finished = Finished(name, child.poll() or 0, _without_secrets(log.read().decode(errors="replace")), peak)
     if check and finished.code:
         raise finished.failure()
     return finished
+
+
+def _tail(log: IO[bytes]) -> str:
+    start = max(0, os.fstat(log.fileno()).st_size - TAIL_BYTES)
+    return os.pread(log.fileno(), TAIL_BYTES, start).decode(errors="replace")
 
 
 def _end_group(child: psutil.Popen) -> None:

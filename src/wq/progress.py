@@ -33,7 +33,8 @@ class _Phase:
         now = time.monotonic()
         if now >= self.expected_end:
             return f"{self.description}: {timedelta(seconds=round(now - self.start))} so far"
-        return f"{self.description}: {self.done / self.total:.0%}, {timedelta(seconds=round(self.expected_end - now))} left"
+        left = timedelta(seconds=round(self.expected_end - now))
+        return f"{self.description}: {self.done / self.total:.0%}, {left} left"
 
 
 _phases: list[_Phase] = []

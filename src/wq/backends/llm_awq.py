@@ -41,13 +41,13 @@ def _run(plan: Plan, work: Path) -> Path:
     assert plan.calibration
     (checkout, python), model = installation(), plan.model
     output, request = work / "weights-v2.pt", work / "request.json"
-    view = prepare_view(model, work)
     # transformers 4 would pass over the newer key in silence, and search with the wrong rotary base.
-    config = json.loads((view / "config.json").read_text())
-    if rope := config.pop("rope_parameters", None):
-        config["rope_theta"] = rope.pop("rope_theta")
-        config["rope_scaling"] = None if rope.get("rope_type", "default") == "default" else rope
-    (view / "config.json").write_text(json.dumps(config))
+    rope, changes = dict(model.raw_config.get("rope_parameters") or {}), {}
+    if rope:
+        changes = {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope}
+        if rope.get("rope_type", "default") == "default":
+            changes["rope_scaling"] = None
+    view = prepare_view(model, work, changes=changes)
     content = {
         "checkout": str(checkout),
         "model": str(view),

@@ -70,7 +70,8 @@ class GgufSolver:
     def solve(self, files: Sequence[Solved], windows: Tensor | None, effort: str) -> None:
         placements, layers = self._placements, [layer.name for layer in self._model.skeleton.layers]
         students = [
-            {name: placements.get(name) and file.types[placements[name].name] for name in layers} for file in files
+            {name: file.types[placements[name].name] if name in placements else None for name in layers}
+            for file in files
         ]
         walk = None
         if windows is None:

@@ -9,7 +9,7 @@ from wq.errors import Refused
 from wq.evaluate.request import Request
 from wq.evaluate.stock import dense_weights
 from wq.gguf_file.header import GgufFile
-from wq.gguf_file.placement import place
+from wq.gguf_file.placement import place, row_orders
 from wq.inspection import format_name
 from wq.machine import Arithmetic
 from wq.recipe import load_recipe
@@ -48,9 +48,8 @@ class GgufWeights:
         if original.ndim > 1:
             return stored if placement.is_in_order else stored[placement.order.argsort()]
         # The converter adds 1 to norms that multiply by 1 + weight, and reorders a bias along with its rows.
-        forms = [stored[0], stored[0] - 1]
-        if len(original) % (head := self._baseline.head_size) == 0 and head % 2 == 0:
-            forms.append(stored.view(-1, head // 2, 2).mT.flatten())
+        orders = row_orders(name, original.shape, self._baseline.head_size)
+        forms = [stored[0] - 1, *(stored[0][order.argsort()] for order in orders)]
         return min(forms, key=lambda form: float((form - original).norm()))
 
 

@@ -1,7 +1,8 @@
 """Where a model's tensors lie in a GGUF file. The converter renames them, and reorders the rows of some."""
 
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -50,9 +51,7 @@ class Placement:
 def place(file: GgufFile, name: str, weight: Tensor, head_size: int) -> Placement | None:
     """Of the tensors that could be this one, by name, shape and order of rows, the nearest in value."""
     rows = weight.view(-1, weight.shape[-1])
-    orders = [torch.arange(len(rows))]
-    if re.search(r"\.[qk]_proj\.weight$", name) and head_size % 2 == 0 and len(rows) % head_size == 0:
-        orders.append(orders[0].view(-1, 2, head_size // 2).mT.flatten())  # rotary pairs: from halves to neighbours
+    orders = row_orders(name, weight.shape, head_size) if weight.ndim > 1 else [torch.arange(1)]
     expert = IN_EXPERT.match(name.removesuffix(".weight"))
     shapes = {key: file.tensors[key].shape for key in _file_names(name) if key in file.tensors}
     found = [key for key, shape in shapes.items() if shape[bool(expert) :] == weight.shape]
@@ -63,6 +62,19 @@ def place(file: GgufFile, name: str, weight: Tensor, head_size: int) -> Placemen
 
     placements = [Placement(key, order, int(expert[2]) if expert else 0) for key in found for order in orders]
     return min(placements, key=distance) if len(placements) > 1 else next(iter(placements), None)
+
+
+def row_orders(name: str, shape: Sequence[int], head_size: int) -> list[Tensor]:
+    """Those that the converter may have given to a layer's weight or bias."""
+    rows, layer = torch.arange(math.prod(shape[:-1] or shape)), name.split(".")[-2]
+    if len(rows) % head_size == 0 and head_size % 2 == 0 and layer in ("q_proj", "k_proj"):
+        return [rows, rows.view(-1, 2, head_size // 2).mT.flatten()]  # rotary pairs: from halves to neighbours
+    if layer == "query_key_value":  # from groups of heads to all queries, all keys and all values
+        queries = shape[1] if len(shape) > 1 else len(rows) // 3
+        if (count := (len(rows) - queries) // (2 * head_size)) > 0 and len(rows) % (count * head_size) == 0:
+            groups = rows.view(count, -1, head_size)
+            return [rows, torch.cat([groups[:, :-2].flatten(), groups[:, -2].flatten(), groups[:, -1].flatten()])]
+    return [rows]
 
 
 def file_shapes(shapes: Mapping[str, tuple[int, ...]], architecture: str) -> dict[str, tuple[int, ...]]:

@@ -103,7 +103,7 @@ class GgufJob(Job):
         source, reference = self.source.open(llama, work, self.device)
         imatrix = self._planning_imatrix(source, work)
         plans = self._plan_types(source, list(staged), imatrix)
-        metadata = needed_metadata(llama, model, source, work) if model else []
+        metadata = needed_metadata(llama, model, source) if model else []
         if model:
             check_conversion(reference, source)
         solver = GgufSolver(model, source, work, self.device) if model and settings.backend == "native" else None
@@ -136,7 +136,7 @@ class GgufJob(Job):
                 solved[path].write_into(staged_path)
             file = GgufFile(staged_path)
             if model:
-                check_vocabulary(llama, model, file, work)
+                check_vocabulary(llama, model, file)
             records[path] = {
                 "format": "gguf",
                 "loader": "llama.cpp",

@@ -3,20 +3,22 @@
 import os
 import re
 import shutil
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 
 from wq import children, progress
-from wq.children import Finished, Fraction
+from wq.children import Finished, Fraction, Reply
 from wq.errors import Refused
 from wq.llama.source import built_programs
 
 PROGRAMS = tuple(
     f"llama-{name}" for name in ("quantize", "imatrix", "perplexity", "completion", "tokenize", "batched-bench")
 )
-ATTEMPTS = 6
+ATTEMPTS, RETRY_SECONDS = 3, 20  # at least so many and for so long: the quickest runs lose their log most
 
 
 @dataclass(frozen=True)
@@ -34,15 +36,17 @@ class LlamaCpp:
         check: bool = True,
         environment: Mapping[str, str] | None = None,
         last_words: str = "",
+        reply: Reply | None = None,
     ) -> Finished:
         """`last_words` matches the end of a whole log. The programs can exit before their logger has written it."""
-        name = f"llama-{program}"
-        for _ in range(ATTEMPTS):
-            finished = children.run(
-                name, [self.folder / name, *arguments], description, fraction, environment, cwd, check
-            )
-            if finished.code or re.search(last_words, finished.log):
+        name, deadline = f"llama-{program}", time.monotonic() + RETRY_SECONDS
+        command = [self.folder / name, *arguments]
+        for attempt in count(1):
+            finished = children.run(name, command, description, fraction, environment, cwd, check, reply=reply)
+            exhausted = attempt >= ATTEMPTS and time.monotonic() > deadline
+            if finished.code or re.search(last_words, finished.log) or exhausted:
                 break
+            description = None
         return finished
 
     @cached_property

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from wq.calibration.windows import render_chat, starts_with_bos
+from wq.children import Reply
 from wq.errors import GateFailed
 from wq.gguf_file.header import GgufFile
 from wq.llama.programs import LlamaCpp
@@ -19,10 +20,10 @@ CHAT = [
 STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 
 
-def needed_metadata(llama: LlamaCpp, model: Model, converted: GgufFile, work: Path) -> list[str]:
+def needed_metadata(llama: LlamaCpp, model: Model, converted: GgufFile) -> list[str]:
     """Corrections for llama-quantize to write. The converter takes one stop token, and may guess at BOS."""
-    ids, stops = _tokenize(llama, converted.path, SAMPLE, work, add_bos=True)
-    plain = _require_same_tokens(llama, model, converted, work)
+    ids, stops = _tokenize(llama, converted.path, SAMPLE, add_bos=True)
+    plain = _require_same_tokens(llama, model, converted)
     metadata = []
     if (len(ids) > len(plain)) != starts_with_bos(model.tokenizer):
         metadata.append(f"tokenizer.ggml.add_bos_token=bool:{str(starts_with_bos(model.tokenizer)).lower()}")
@@ -33,9 +34,9 @@ def needed_metadata(llama: LlamaCpp, model: Model, converted: GgufFile, work: Pa
     return [*metadata, *(f"tokenizer.ggml.{key}=int:{token}" for key, token in zip(free, missing, strict=False))]
 
 
-def check_vocabulary(llama: LlamaCpp, model: Model, file: GgufFile, work: Path) -> None:
+def check_vocabulary(llama: LlamaCpp, model: Model, file: GgufFile) -> None:
     """For the finished file. Its vocabulary is the converted one's, which `needed_metadata` has tested."""
-    ids, stops = _tokenize(llama, file.path, SAMPLE, work, add_bos=True)
+    ids, stops = _tokenize(llama, file.path, SAMPLE, add_bos=True)
     bos = [model.tokenizer.bos_token_id] if starts_with_bos(model.tokenizer) else []
     if ids != bos + _encode(model, SAMPLE):
         raise GateFailed("llama.cpp does not tokenize a prompt, with its first token, as the source does")
@@ -43,9 +44,9 @@ def check_vocabulary(llama: LlamaCpp, model: Model, file: GgufFile, work: Path) 
         raise GateFailed(f"llama.cpp would not stop at the source's stop tokens {missing}")
 
 
-def _require_same_tokens(llama: LlamaCpp, model: Model, file: GgufFile, work: Path) -> list[int]:
+def _require_same_tokens(llama: LlamaCpp, model: Model, file: GgufFile) -> list[int]:
     tokenizer = model.tokenizer
-    plain, _ = _tokenize(llama, file.path, SAMPLE, work)
+    plain, _ = _tokenize(llama, file.path, SAMPLE)
     if plain != _encode(model, SAMPLE):
         raise GateFailed(f"llama.cpp does not tokenize text as {model.name} does")
     if not tokenizer.chat_template:
@@ -61,7 +62,7 @@ def _require_same_tokens(llama: LlamaCpp, model: Model, file: GgufFile, work: Pa
         accepted.append(
             [id_ for piece in pieces for id_ in ([special[piece]] if piece in special else _encode(model, piece))]
         )
-    if _tokenize(llama, file.path, chat, work)[0] not in accepted:
+    if _tokenize(llama, file.path, chat)[0] not in accepted:
         raise GateFailed(f"llama.cpp does not tokenize a chat as {model.name} does")
     return plain
 
@@ -70,14 +71,12 @@ def _encode(model: Model, text: str) -> list[int]:
     return model.tokenizer(text, add_special_tokens=False).input_ids
 
 
-def _tokenize(llama: LlamaCpp, path: Path, text: str, work: Path, add_bos: bool = False) -> tuple[list[int], set[int]]:
+def _tokenize(llama: LlamaCpp, path: Path, text: str, add_bos: bool = False) -> tuple[list[int], set[int]]:
     """The text's ids, and those at which llama.cpp stops generating."""
-    prompt = work / "prompt.txt"
-    prompt.write_text(text, encoding="utf-8")
-    arguments = ["-m", path, "-f", prompt, "--ids", "--no-escape", *([] if add_bos else ["--no-bos"])]
-    finished = llama.run(
-        "tokenize", arguments, environment={"LLAMA_ARG_LOG_VERBOSITY": "4"}, last_words="max token length"
-    )
+    arguments = ["-m", path, "--stdin", "--ids", "--no-escape", *([] if add_bos else ["--no-bos"])]
+    # It lists the stop tokens just before the cue. Given the text at once, it can exit before its logger has run.
+    reply = Reply("max token length", text)
+    finished = llama.run("tokenize", arguments, environment={"LLAMA_ARG_LOG_VERBOSITY": "4"}, reply=reply)
     ids = re.search(r"\[\d+(, \d+)*\]$", finished.log, re.MULTILINE)
     if not ids:
         raise finished.failure("printed no tokens")

@@ -1,6 +1,7 @@
 """A folder with just what belongs to a model, for other programs, which read whatever they find."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ def _needs_rewriting(model: Model) -> bool:
     )
 
 
-def prepare_view(model: Model, work: Path, with_weights: bool = True) -> Path:
+def prepare_view(model: Model, work: Path, with_weights: bool = True, changes: Mapping[str, Any] = {}) -> Path:
+    """`changes` are to config.json."""
     view = work / "view" / model.short_name
     view.mkdir(parents=True)
     linked = list(model.side_files)
@@ -30,8 +32,6 @@ def prepare_view(model: Model, work: Path, with_weights: bool = True) -> Path:
     for name in linked:
         (view / name).parent.mkdir(exist_ok=True)
         (view / name).symlink_to(model.repository.fetch(name))
-    defaults: dict[str, Any] = {"architectures": [type(model.skeleton.model).__name__]}
-    if model.config.model_type == "gpt2":
-        defaults["n_ctx"] = model.context_length  # llama.cpp's converter reads it, and transformers no longer writes it
-    (view / "config.json").write_text(json.dumps(defaults | model.portable_config))
+    config = {"architectures": [type(model.skeleton.model).__name__], **model.portable_config, **changes}
+    (view / "config.json").write_text(json.dumps(config))
     return view
