@@ -13,7 +13,7 @@ import pytest
 import tiny
 import torch
 from stock import IDS
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from wq.backends.native_gguf import Solved
 from wq.gguf_file.header import GgufFile
@@ -72,6 +72,24 @@ def test_fast_reads_half_of_each_unpaired_window_of_a_long_text(wq, wide, no_con
     record = wq("gguf", wide, "--samples", 320, "--seq-len", 128, "--json").ok().json
     assert record["calibration"]["tokens_used"] == 40 * 128 + 280 * 64
     assert record["check"]["kl"] < record["check"]["plain_rounding_kl"]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "matrices"),
+    [("gpt_neox", {}, 10), ("gemma2", {"query_pre_attn_scalar": 32, "sliding_window": 1024}, 15)],
+)
+@pytest.mark.real_model
+def test_architectures_that_the_converter_rearranges(wq, quick, model_type, changes, matrices):
+    if model_type == "gemma2":
+        settings = tiny.save_sentencepiece(tiny.build(model_type, **changes), Path("m")) / "tokenizer_config.json"
+        settings.write_text(json.dumps(json.loads(settings.read_text()) | {"add_prefix_space": False}))
+    else:  # its converter takes only the byte-pair tokenizers that it knows
+        (tokenizer := AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")).save_pretrained("m")
+        tiny.build(model_type, vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id).save_pretrained("m")
+    record = wq("gguf", "m", *quick, "--type", "Q4_0", "--json").ok().json
+    assert record["backend"]["native_tensors"] == matrices
+    result = wq("eval", record["output"], "--baseline", "m", "--windows", 4, "--no-speed", "--json").ok().json
+    assert result["artifacts"][0]["quality"]["builtin"]["kl"] == pytest.approx(record["check"]["kl"], rel=0.4)
 
 
 def test_tensor_types(wq, wide, no_conversion):

@@ -7,10 +7,14 @@ import shutil
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from wq.destination import Destination
 from wq.engine.walk import Walk
+from wq.source.tensors import TensorFiles
 
 
 def snapshot(folder="."):
@@ -107,3 +111,14 @@ def test_a_long_step_is_not_silent(wq, source, quick, monkeypatch):
     monkeypatch.setattr("wq.progress.console.print", lines.put)
     monkeypatch.setattr(Walk, "quantize_block", waiting_for_a_line)
     wq("gptq", source(), *quick).ok()
+
+
+def test_a_tensor_is_read_without_mapping_its_whole_file(tmp_path):
+    tensors = {"big": torch.zeros(2**22), "none": torch.zeros(0, 3), "odd": torch.ones(3, dtype=torch.uint8)}
+    tensors |= {"scalar": torch.tensor(7), "small": torch.arange(6.0).view(2, 3).bfloat16()}
+    save_file(tensors, path := tmp_path / "model.safetensors")
+    files = TensorFiles([path])
+    assert all(files.read(key).equal(tensor) for key, tensor in tensors.items())
+    before = psutil.Process().memory_info().vms
+    held = [files.read("small") for _ in range(50)]
+    assert psutil.Process().memory_info().vms - before < len(held) * path.stat().st_size / 4

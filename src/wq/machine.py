@@ -51,6 +51,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def prepare_device(name: str | None, thread_count: int | None) -> torch.device:
     memory.reuse_freed_memory()
+    memory.allow_many_mappings()
     torch.set_grad_enabled(False)
     torch.set_num_threads(thread_count or min(torch.get_num_threads(), _cpu_limit()))
     if name in (None, "auto"):

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import resource
 from pathlib import Path
 
 import psutil
@@ -10,6 +11,7 @@ import torch
 _LIBC = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_LIBC, "gnu_get_libc_version")
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # mallopt's parameters
+OPEN_FILES = 10_000
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -39,6 +41,13 @@ def reuse_freed_memory() -> None:
         _LIBC.mallopt(_TRIM_THRESHOLD, 2**28)
         _LIBC.mallopt(_MMAP_THRESHOLD, 2**25)
         _LIBC.mallopt(_ARENA_MAX, 1)  # or each thread would keep holes of its own
+
+
+def allow_many_mappings() -> None:
+    """Python keeps a file open for each mapped tensor, and a block of experts has a thousand."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < soft < OPEN_FILES:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES if hard < 0 else min(hard, OPEN_FILES), hard))
 
 
 def trim() -> None:

@@ -1,13 +1,16 @@
 """Tensors in a checkpoint's files, read one at a time."""
 
+import math
 import pickle
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from transformers.modeling_utils import str_to_torch_dtype
 
 from wq.errors import Refused, first_line
 
@@ -21,6 +24,7 @@ class TensorFiles:
         self.metadata: dict[str, str] = {}
         self.size = 0
         self._paths: dict[str, Path] = {}
+        self._places: dict[str, tuple[int, int, torch.dtype, list[int]]] = {}  # start, size, type and shape
         self._parts: dict[str, tuple[str, tuple[int, slice]]] = {}
         self._unmappable: dict[Path, dict[str, Tensor]] = {}
         for path in paths:
@@ -55,12 +59,15 @@ class TensorFiles:
         if key in self._parts:
             whole, part = self._parts[key]
             return self.read(whole)[part].clone()
-        # Each read has a mapping of its own, so that its pages leave the process together with the tensor.
         path = self._paths[key]
         if path.suffix != ".safetensors":
             return self._unpickle(path)[key].detach().clone(memory_format=torch.contiguous_format)
-        with safe_open(path, "pt") as file:
-            return file.get_tensor(key)
+        start, size, dtype, shape = self._places[key]
+        if not size:
+            return torch.empty(shape, dtype=dtype)
+        # Its own mapping, so that its pages leave the process with it. safetensors would map the whole file for each
+        # tensor, which fails under a limit on memory, or for a file larger than memory.
+        return torch.from_numpy(np.memmap(path, np.uint8, "c", start, size)).view(dtype).view(shape)
 
     def _enter(self, entries: Entries) -> None:
         for key, (shape, size) in entries.items():
@@ -69,10 +76,17 @@ class TensorFiles:
     def _read_entries(self, path: Path) -> Entries:
         if path.suffix != ".safetensors":
             return {key: (tensor.shape, tensor.nbytes) for key, tensor in self._unpickle(path).items()}
-        with safe_open(path, "pt") as file:
+        entries, end = {}, path.stat().st_size
+        with safe_open(path, "pt", backend="pread") as file:  # which checks that the tensors lie end to end
             self.metadata |= file.metadata() or {}
-            mapped = ((key, file.get_tensor(key)) for key in file.keys())  # noqa: SIM118
-            return {key: (tensor.shape, tensor.nbytes) for key, tensor in mapped}
+            for key in reversed(file.offset_keys()):
+                stored = file.get_slice(key)
+                if (dtype := str_to_torch_dtype.get(stored.get_dtype())) is None:
+                    raise Refused(f"{path.name} holds {key} as {stored.get_dtype()}, which wq cannot read")
+                shape = stored.get_shape()
+                entries[key] = shape, (size := math.prod(shape) * dtype.itemsize)
+                self._places[key] = (end := end - size), size, dtype, shape
+        return dict(sorted(entries.items()))
 
     def _unpickle(self, path: Path) -> dict[str, Tensor]:
         if zipfile.is_zipfile(path):
