@@ -31,6 +31,13 @@ def kl_in_transformers(path, source):
     return (p.exp() * (p - q)).sum(-1).mean().item()
 
 
+def save_with_known_byte_pairs(model_type, folder, **changes):
+    """The converter takes only the byte-pair tokenizers that it knows."""
+    (tokenizer := AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")).save_pretrained(folder)
+    changes |= {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    tiny.build(model_type, **changes).save_pretrained(folder)
+
+
 def test_native_files_have_llama_cpps_types_and_less_error(wq, wide, quick, no_conversion):
     kinds = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_S", "Q6_K", "IQ4_NL", "IQ4_XS"]
     flags = [wide, *quick, *(part for kind in kinds for part in ("--type", kind.lower()))]
@@ -83,13 +90,19 @@ def test_architectures_that_the_converter_rearranges(wq, quick, model_type, chan
     if model_type == "gemma2":
         settings = tiny.save_sentencepiece(tiny.build(model_type, **changes), Path("m")) / "tokenizer_config.json"
         settings.write_text(json.dumps(json.loads(settings.read_text()) | {"add_prefix_space": False}))
-    else:  # its converter takes only the byte-pair tokenizers that it knows
-        (tokenizer := AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")).save_pretrained("m")
-        tiny.build(model_type, vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id).save_pretrained("m")
+    else:
+        save_with_known_byte_pairs(model_type, "m")
     record = wq("gguf", "m", *quick, "--type", "Q4_0", "--json").ok().json
     assert record["backend"]["native_tensors"] == matrices
     result = wq("eval", record["output"], "--baseline", "m", "--windows", 4, "--no-speed", "--json").ok().json
     assert result["artifacts"][0]["quality"]["builtin"]["kl"] == pytest.approx(record["check"]["kl"], rel=0.4)
+
+
+@pytest.mark.real_model
+def test_qwen3_5_without_its_multi_token_head(wq, quick):
+    save_with_known_byte_pairs("qwen3_5_text", "m", head_dim=256, full_attention_interval=2)
+    check = wq("gguf", "m", *quick, "--type", "Q4_0", "--json").ok().json["check"]
+    assert check["kl"] < check["plain_rounding_kl"]
 
 
 def test_tensor_types(wq, wide, no_conversion):

@@ -77,7 +77,7 @@ def _tokenize(llama: LlamaCpp, path: Path, text: str, add_bos: bool = False) -> 
     # It lists the stop tokens just before the cue. Given the text at once, it can exit before its logger has run.
     reply = Reply("max token length", text)
     finished = llama.run("tokenize", arguments, environment={"LLAMA_ARG_LOG_VERBOSITY": "4"}, reply=reply)
-    ids = re.search(r"\[\d+(, \d+)*\]$", finished.log, re.MULTILINE)
+    ids = re.search(r"(?m)(?<!= )\[\d+(, \d+)*\]$", finished.log)  # the log also shows the metadata's arrays
     if not ids:
         raise finished.failure("printed no tokens")
     return json.loads(ids[0]), {int(token) for token in re.findall(r"EOG token += (\d+)", finished.log)}
