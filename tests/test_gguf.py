@@ -99,6 +99,7 @@ def test_architectures_that_the_converter_rearranges(wq, quick, model_type, chan
 
 
 @pytest.mark.real_model
+@pytest.mark.skipif("WQ_LLAMA_CPP" in os.environ, reason="older builds cannot load what the pinned converter writes")
 def test_qwen3_5_without_its_multi_token_head(wq, quick):
     save_with_known_byte_pairs("qwen3_5_text", "m", head_dim=256, full_attention_interval=2)
     check = wq("gguf", "m", *quick, "--type", "Q4_0", "--json").ok().json["check"]
