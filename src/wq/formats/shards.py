@@ -62,6 +62,7 @@ class ShardWriter:
             save_tensors(tensors, self._folder / name, metadata)
             weight_map |= dict.fromkeys(tensors, name)
             size += sum(tensor.nbytes for tensor in tensors.values())
+            del tensors  # or two shards would be mapped at once
             for part in parts:
                 part.unlink()
         if count > 1:
