@@ -9,73 +9,26 @@ windows that wq cuts for itself, and otherwise run with their defaults. Run noth
 
 import argparse
 import json
-import os
 import re
 import shlex
 import shutil
 import subprocess
 import sys
-import time
-import venv
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
+from measuring import WQ, absolute_if_local, complete_inputs, measure, peer_command
 from rich.console import Console
 from rich.table import Table
 
-SCRIPTS = Path(__file__).resolve().parent / "peers"
-WQ = [sys.executable, "-m", "wq"]
-PEERS = {"gptq": ["llm-compressor", "gptqmodel", "auto-round"], "awq": ["gptqmodel"], "gguf": ["llama.cpp"]}
-PEER_PACKAGES = {
-    "llm-compressor": ["llmcompressor"],
-    "gptqmodel": ["gptqmodel", "optimum"],
-    "auto-round": ["auto-round", "gguf", "sentencepiece"],
+PEERS = {
+    "gptq": ["llm-compressor", "gptqmodel", "auto-round"],
+    "awq": ["llm-compressor", "gptqmodel"],
+    "gguf": ["llama.cpp"],
 }
+INPUTS = ("method", "model", "calibration", "samples", "seq_len", "bits", "group_size", "types")
 
 
-def peer_python(name: str, environments: Path) -> Path:
-    folder = environments / name
-    python, installed = folder / "bin" / "python", folder / "installed"
-    if not installed.exists():
-        print(f"Installing {name}", file=sys.stderr)
-        venv.create(folder, with_pip=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *PEER_PACKAGES[name]], check=True, stdout=sys.stderr)
-        installed.touch()
-    return python
-
-
-def peer_version(name: str, python: Path) -> str:
-    code = "import sys, importlib.metadata as m; print(m.version(sys.argv[1]))"
-    return subprocess.check_output([python, "-c", code, PEER_PACKAGES[name][0]], text=True).strip()
-
-
-def measure(command: list, log: Path) -> dict:
-    """Peak memory is the larger of the kernel's figure for one process and the sampled sum over all of them."""
-    environment = {"GPTQMODEL_CPU_WORKERS": "2", **os.environ}
-    start, peak = time.perf_counter(), 0
-    with log.open("w") as sink:
-        child = psutil.Popen(list(map(str, command)), stdout=sink, stderr=sink, env=environment, cwd=log.parent)
-        while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
-            with suppress(psutil.Error):
-                peak = max(peak, sum(one.memory_info().rss for one in [child, *child.children(recursive=True)]))
-            time.sleep(0.1)
-    if ended[1]:
-        return {"error": f"failed; see {log}"}
-    largest = ended[2].ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"seconds": round(time.perf_counter() - start, 1), "peak_bytes": max(peak, largest)}
-
-
-def prepare(args: argparse.Namespace) -> None:
-    """In a process of its own, so that this one stays small."""
-    keys = ("method", "model", "calibration", "samples", "seq_len", "bits", "group_size", "types")
-    inputs = args.work / "inputs.json"
-    inputs.write_text(json.dumps({key: getattr(args, key) for key in keys}))
-    subprocess.run([sys.executable, SCRIPTS / "write_inputs.py", inputs], check=True, stdout=sys.stderr)
-    args.group_size = json.loads(inputs.read_text())["group_size"]
-
-
-def run_tool(tool: str, args: argparse.Namespace) -> list[dict]:
+def run_tool(tool: str, inputs: dict, args: argparse.Namespace) -> list[dict]:
     """A row for each artifact. `tool` is a peer, or wq with any further flags."""
     label, (tool, *flags) = re.sub(r"\W+", "-", tool), shlex.split(tool)
     name, output = shlex.join([tool, *flags]), args.work / label
@@ -84,18 +37,9 @@ def run_tool(tool: str, args: argparse.Namespace) -> list[dict]:
         command = [*WQ, args.method, args.model, "-o", output, "--calibration", args.calibration]
         command += ["--samples", args.samples, "--seq-len", args.seq_len, *flags]
         types = [part for kind in args.types for part in ("--type", kind)]
-        command += types if args.method == "gguf" else ["--bits", args.bits, "--group-size", args.group_size]
+        command += types if args.method == "gguf" else ["--bits", args.bits, "--group-size", inputs["group_size"]]
     else:
-        python = Path(sys.executable)
-        if tool in PEER_PACKAGES:
-            python = peer_python(tool, args.environments)
-            name = f"{tool} {peer_version(tool, python)}"
-        command = [
-            python,
-            SCRIPTS / f"run_{tool.replace('-', '_').replace('.', '_')}.py",
-            args.work / "inputs.json",
-            output,
-        ]
+        name, command = peer_command(tool, inputs, output, args.environments)
     print(f"Running {name}", file=sys.stderr)
     measured = measure(command, args.work / f"{label}.log")
     if args.method != "gguf" or "error" in measured:
@@ -145,10 +89,6 @@ def plot(rows: list[dict], text: str, path: Path) -> None:
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def absolute_if_local(name: str) -> str:
-    return str(Path(name).resolve()) if Path(name).exists() else name
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=absolute_if_local)
@@ -169,8 +109,8 @@ def main() -> int:
     args.work, args.environments = args.work.resolve(), args.environments.resolve()
     args.work.mkdir(parents=True, exist_ok=True)
 
-    prepare(args)
-    rows = [row for tool in args.tools or ["wq", *PEERS[args.method]] for row in run_tool(tool, args)]
+    inputs = complete_inputs({key: getattr(args, key) for key in INPUTS}, args.work)
+    rows = [row for tool in args.tools or ["wq", *PEERS[args.method]] for row in run_tool(tool, inputs, args)]
     score(rows, args)
     (args.work / "results.json").write_text(json.dumps(rows, indent=2) + "\n")
     print_table(rows, args.text)

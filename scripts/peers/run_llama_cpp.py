@@ -1,4 +1,4 @@
-"""llama.cpp's own three steps, with an importance matrix: INPUTS.json OUTPUT."""
+"""llama.cpp's own steps, to files with an importance matrix or to an artifact's KL: INPUTS.json OUTPUT."""
 
 import json
 import subprocess
@@ -8,12 +8,17 @@ from pathlib import Path
 inputs, output = json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2])
 output.mkdir()
 tools, threads = Path(inputs["llama_cpp"]), str(inputs["threads"])
-converted, imatrix, text = output / "source.16", output / "imatrix", output / "calibration.txt"
+converted, measured, text = output / "source.16", output / "measured", output / "calibration.txt"
 text.write_text(inputs["text"], encoding="utf-8")
 subprocess.run([sys.executable, inputs["converter"], inputs["view"], "--outfile", converted], check=True)
-windows = ["-c", str(len(inputs["windows"][0])), "--chunks", str(len(inputs["windows"]))]
-measure = [tools / "llama-imatrix", "-m", converted, "-f", text, "-o", imatrix, "-t", threads, *windows]
-subprocess.run([*measure, "--process-output", "--parse-special", "--no-ppl"], check=True)
-for kind in inputs["types"]:
-    command = [tools / "llama-quantize", "--imatrix", imatrix, converted, output / f"{kind}.gguf", kind, threads]
-    subprocess.run(command, check=True)
+windows = ["-f", text, "-t", threads, "-c", str(len(inputs["windows"][0])), "--chunks", str(len(inputs["windows"]))]
+if "artifact" in inputs:
+    perplexity = [tools / "llama-perplexity", *windows, "--kl-divergence-base", measured]
+    subprocess.run([*perplexity, "-m", converted], check=True)
+    subprocess.run([*perplexity, "-m", inputs["artifact"], "--kl-divergence"], check=True)
+else:
+    imatrix = [tools / "llama-imatrix", "-m", converted, "-o", measured, *windows]
+    subprocess.run([*imatrix, "--process-output", "--parse-special", "--no-ppl"], check=True)
+    for kind in inputs["types"]:
+        command = [tools / "llama-quantize", "--imatrix", measured, converted, output / f"{kind}.gguf", kind, threads]
+        subprocess.run(command, check=True)

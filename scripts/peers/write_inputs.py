@@ -23,7 +23,7 @@ model = open_source(recipe, Options())
 model.checkpoint.require_finite()  # also downloads it, so that no tool's time includes that
 windows = calibration_windows(model, recipe.calibration).ids
 inputs["windows"] = windows.tolist()
-if inputs["method"] == "gguf":
+if inputs["method"] in ("gguf", None):  # None: for every method
     shutil.rmtree(path.parent / "view", ignore_errors=True)
     inputs |= {
         "threads": torch.get_num_threads(),
@@ -32,7 +32,7 @@ if inputs["method"] == "gguf":
         "view": str(prepare_view(model, path.parent)),
         "text": "".join(model.tokenizer.batch_decode(windows)),
     }
-else:
+if inputs["method"] != "gguf":
     settings = Packed(bits=inputs["bits"], group_size=inputs["group_size"], sym=True)
     inputs["group_size"] = select_schemes(model.skeleton, settings, FORMATS["gptq"], "int")[1]
 path.write_text(json.dumps(inputs))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 from transformers.activations import NewGELUActivation
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
@@ -49,12 +50,21 @@ def auto_class(config: PreTrainedConfig) -> Any:
     return AutoModelForImageTextToText if sees else AutoModelForCausalLM
 
 
+class _LayersOnMeta(TorchFunctionMode):
+    """accelerate allocates each weight before it drops it, and the holes can add up to the model's size."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.empty and kwargs == {"device": None, "dtype": None}:  # as torch's own layers call it
+            kwargs = {"device": "meta"}
+        return function(*args, **(kwargs or {}))
+
+
 class Skeleton:
     def __init__(self, config: PreTrainedConfig, trust_remote_code: bool) -> None:
         config = copy.deepcopy(config)
         config.__dict__.pop("quantization_config", None)
         # Buffers are real: rotary tables are computed here and are in no checkpoint.
-        with init_empty_weights(include_buffers=False):
+        with init_empty_weights(include_buffers=False), _LayersOnMeta():
             self.model = auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
         unfuse_experts(self.model, partial(Projection, bias=False, device=torch.device("meta")))
         self.stored_shapes = {name: tuple(tensor.shape) for name, tensor in self.model.state_dict().items()}
