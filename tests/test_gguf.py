@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from stock import IDS
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from wq.backends.native_gguf import Solved
@@ -27,7 +26,8 @@ def types_in(path):
 
 def kl_in_transformers(path, source):
     models = AutoModelForCausalLM.from_pretrained(source), AutoModelForCausalLM.from_pretrained(".", gguf_file=path)
-    p, q = (model(IDS).logits.float().log_softmax(-1) for model in models)
+    ids = torch.tensor(AutoTokenizer.from_pretrained(source)(tiny.PROSE[-8000:]).input_ids[:2048]).view(-1, 64)
+    p, q = (model(ids).logits.float().log_softmax(-1) for model in models)
     return (p.exp() * (p - q)).sum(-1).mean().item()
 
 
@@ -46,7 +46,7 @@ def test_native_files_have_llama_cpps_types_and_less_error(wq, wide, quick, no_c
     for kind in kinds:
         ours, theirs = (f"{folder}/wide-{kind}.gguf" for folder in ("ours", "theirs"))
         assert types_in(ours) == types_in(theirs)
-        assert kl_in_transformers(ours, wide) < kl_in_transformers(theirs, wide), kind
+        assert kl_in_transformers(ours, wide) < 0.9 * kl_in_transformers(theirs, wide), kind
         assert json.loads(Path(f"{ours}.wq.json").read_text())["backend"]["native_tensors"] == 16
     assert not any(str(Path.cwd().parents[1]).encode() in path.read_bytes() for path in Path().glob("*/*"))
 

@@ -15,6 +15,7 @@ from wq.errors import Refused
 from wq.ranks import local_gpu
 
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+HAS_AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,22 @@ def faithful_arithmetic(device: torch.device, checkpoint: torch.dtype) -> Arithm
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x Wᵀ + b. For float32 torch would pick MKL, which runs at half of oneDNN's speed on AMD processors."""
-    is_plain = x.is_cpu and x.dtype == torch.float32 and x.numel() and not torch.is_grad_enabled()
-    if is_plain and torch.backends.mkldnn.is_available():
+    """x Wᵀ + b."""
+    if _is_for_onednn(x):
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight.contiguous(), bias, "none", [], "")
     return torch.nn.functional.linear(x, weight, bias)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor, factor: float = 1) -> Tensor:
+    """total += factor × left right, where `total` may be the more precise."""
+    if total.dtype == left.dtype and not _is_for_onednn(left):
+        return total.addmm_(left, right, alpha=factor)
+    return total.add_(linear(left, right.T), alpha=factor)
+
+
+def _is_for_onednn(x: Tensor) -> bool:
+    """For float32 torch picks MKL, which leaves the AVX-512 of AMD's processors unused. With AVX2 it is the faster."""
+    return HAS_AVX512 and x.is_cpu and x.dtype == torch.float32 and x.numel() > 0 and not torch.is_grad_enabled()
 
 
 def prepare_device(name: str | None, thread_count: int | None) -> torch.device:

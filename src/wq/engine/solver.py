@@ -10,7 +10,7 @@ from torch import Tensor
 
 from wq.engine.grids import Grid
 from wq.engine.sweep import LANES, Swept, sweep_tile
-from wq.machine import linear
+from wq.machine import add_product, linear
 from wq.scheme import Quantized
 
 TILE = 128  # columns per sweep; its cost for each weight grows with this
@@ -78,7 +78,7 @@ def divide(matrix: Tensor, triangle: Tensor, upper: bool) -> Tensor:
     panels = _slices(slice(0, len(triangle)), PANEL if matrix.is_cpu else len(triangle))
     for panel in panels if upper else reversed(panels):
         done = slice(panel.start) if upper else slice(panel.stop, None)
-        rest = matrix[:, panel] - linear(matrix[:, done], triangle[done, panel].T)
+        rest = add_product(matrix[:, panel], matrix[:, done], triangle[done, panel], -1)
         matrix[:, panel] = torch.linalg.solve_triangular(triangle[panel, panel], rest, upper=upper, left=False)
     return matrix
 

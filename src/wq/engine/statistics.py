@@ -9,11 +9,12 @@ from torch import Tensor
 
 from wq.crew import Sum
 from wq.engine.solver import cholesky, damp, divide
-from wq.machine import Arithmetic, linear
+from wq.machine import Arithmetic, add_product, linear
 from wq.ranks import Ranks
 
 PANEL = 192  # H is symmetric, so only the panels on and above its diagonal are computed
 RIDGE, RIDGE_OF_MEDIAN = 0.02, 0.3  # for the drift's fit: of each diagonal entry, and of their median
+SKETCH_ROWS, SKETCH_ABOVE = 256, 2**22
 
 
 class Moment:
@@ -33,7 +34,7 @@ class Moment:
         columns = x.shape[1]
         panel = PANEL * max(1, columns // (4 * PANEL)) if x.is_cpu else columns
         for start in range(0, columns, panel):
-            upper[start : start + panel, start:] += linear(x[:, start : start + panel].T, x[:, start:].T)
+            add_product(upper[start : start + panel, start:], x[:, start : start + panel].T, x[:, start:])
         self._tokens.own.add_(len(x))
 
     def add_up(self, ranks: Ranks) -> None:
@@ -69,7 +70,7 @@ class Statistics:
         self._paired.add(drifted)
         if residual_gap is not None:
             gap = linear(gap, self._weight).add_(_tokens(residual_gap, dtype))
-        self._drifts.own[half] += linear(_tokens(gap, dtype, emphasis).T, drifted.T)
+        add_product(self._drifts.own[half], _tokens(gap, dtype, emphasis).T, drifted)
         self._drift_tokens.own[half] += len(gap)
 
     def add_up(self, ranks: Ranks) -> None:
@@ -98,12 +99,27 @@ class Statistics:
         lower, _ = cholesky(damp(hessian, RIDGE_OF_MEDIAN))
         del hessian
         first, second = (total / (2 * tokens) for total, tokens in zip(drifts, counts, strict=True))
-        mean, spread = (divide(matrix, lower.T, upper=True) for matrix in (first + second, first.sub_(second)))
-        fit = divide(mean.clone(), lower, upper=False)
+        mean, spread = first + second, first.sub_(second)
         if self._drift_is_of_inputs:
-            mean, spread, fit = (linear(self._weight, one.T.to(self._weight.dtype)) for one in (mean, spread, fit))
-        signal, noise = (torch.linalg.vector_norm(one, dtype=torch.float32) for one in (mean, spread))
-        return fit.float().mul_((1 - (noise / signal).square()).nan_to_num(0).clamp(0, 1))
+            rows = _sketch(self._weight).float()
+            sketches = (linear(rows, one.T) for one in (mean, spread))
+        else:
+            sketches = (_sketch(one).clone() for one in (mean, spread))
+        signal, noise = (divide(one, lower.T, upper=True).norm() for one in sketches)
+        if not signal > noise:
+            return 0.0
+        fit = divide(divide(mean, lower.T, upper=True), lower, upper=False)
+        if self._drift_is_of_inputs:
+            fit = linear(self._weight, fit.T.to(self._weight.dtype))
+        return fit.float().mul_(1 - (noise / signal).square())
+
+
+def _sketch(matrix: Tensor) -> Tensor:
+    """Of a large matrix, a few random sums of its rows, which keep the ratio of any two norms."""
+    if matrix.numel() <= SKETCH_ABOVE:
+        return matrix
+    signs = torch.randint(2, (SKETCH_ROWS, len(matrix)), generator=torch.Generator().manual_seed(0))
+    return linear((2 * signs - 1).to(matrix), matrix.T)
 
 
 def _tokens(x: Tensor, dtype: torch.dtype, emphasis: Tensor | None = None) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 LANES = 32  # candidate grids, one per SIMD lane
 ROWS_AT_ONCE = 4
 UNEVEN_LEVELS = 16
-STEP = 8  # earlier columns whose errors are added in one pass over the lanes
+STEP = 4  # columns that take the errors of as many earlier ones in one pass over the lanes
 
 
 class Swept(NamedTuple):
@@ -38,7 +38,8 @@ def sweep_tile(
     """Column j is rounded from target_j + Σ_{k<j} error_k feedback_kj, at a loss of costs_j × (that − its level)²."""
     rows, columns = target.shape
     swept = Swept.empty(rows, columns)
-    shares = torch.nn.functional.pad(feedback.T.tril(-1), (0, -columns % STEP))
+    shares = torch.nn.functional.pad(feedback.T.tril(-1), (0, -columns % STEP) * 2)
+    shares = shares if shares.any() else shares[:, :0]  # without calibration, nothing is fed back
     inputs = (tensor.contiguous().cpu().numpy() for tensor in (target, weight, shares, costs, scales, offsets))
     allowed = torch.get_num_threads()
     numba.set_num_threads(threads := min(allowed, numba.config.NUMBA_NUM_THREADS))
@@ -61,11 +62,16 @@ def _sweep_rows(  # type: ignore[no-untyped-def]
     rows, columns = target.shape
     # The lanes of a few rows lie end to end. Their count is no constant, or LLVM would unroll instead of vectorising.
     width = ROWS_AT_ONCE * scales.shape[1]
-    lanes = scales.shape[1]
-    error = np.zeros((shares.shape[1], width), np.float32)
+    error = np.zeros((len(shares), width), np.float32)
     code = np.empty((columns, width), np.float32)
     level = np.empty(width, np.float32)
-    moved = np.empty(width, np.float32)
+    # Separate arrays, or LLVM could not tell that they do not overlap.
+    ahead = a, b, c, d = (
+        np.empty(width, np.float32),
+        np.empty(width, np.float32),
+        np.empty(width, np.float32),
+        np.empty(width, np.float32),
+    )
     original = np.empty(width, np.float32)
     scale = np.empty(width, np.float32)
     offset = np.empty(width, np.float32)
@@ -73,27 +79,33 @@ def _sweep_rows(  # type: ignore[no-untyped-def]
     loss = np.empty(width, np.float32)
     end = rows * (thread + 1) // threads
     for first in range(rows * thread // threads, end, ROWS_AT_ONCE):
-        for lane in range(width):
-            row = min(first + lane // LANES, end - 1)
-            scale[lane] = scales[row, lane % LANES]
-            offset[lane] = offsets[row, lane % LANES]
+        for index in range(ROWS_AT_ONCE):
+            row = min(first + index, end - 1)
+            for lane in range(LANES):
+                scale[index * LANES + lane], offset[index * LANES + lane] = scales[row, lane], offsets[row, lane]
         for lane in range(width):
             inverse[lane] = np.float32(1) / scale[lane] if scale[lane] else np.float32(0)
             loss[lane] = 0
         for j in range(columns):
-            for index in range(ROWS_AT_ONCE):
-                row = min(first + index, end - 1)
-                start, entry = target[row, j], weight[row, j]
-                for lane in range(LANES):
-                    moved[index * LANES + lane] = start
-                    original[index * LANES + lane] = entry
-            for block in range((j + STEP - 1) // STEP):
-                k = np.uint64(block * STEP)
+            since, moved = np.uint64(j - j % STEP), ahead[j % STEP]
+            if j == since:
+                for step in range(STEP):
+                    _spread(target, first, end, min(j + step, columns - 1), ahead[step])
+                for k in range(0, min(j, shares.shape[1]), STEP):
+                    for lane in range(width):
+                        one, two, three, four = a[lane], b[lane], c[lane], d[lane]
+                        for step in range(STEP):
+                            earlier = np.uint64(k + step)
+                            one += error[earlier, lane] * shares[since, earlier]
+                            two += error[earlier, lane] * shares[since + np.uint64(1), earlier]
+                            three += error[earlier, lane] * shares[since + np.uint64(2), earlier]
+                            four += error[earlier, lane] * shares[since + np.uint64(3), earlier]
+                        a[lane], b[lane], c[lane], d[lane] = one, two, three, four
+            for k in range(np.int64(since), min(j, shares.shape[1])):
+                share = shares[j, k]
                 for lane in range(width):
-                    total = moved[lane]
-                    for step in range(STEP):
-                        total += error[k + np.uint64(step), lane] * shares[j, k + np.uint64(step)]
-                    moved[lane] = total
+                    moved[lane] += error[np.uint64(k), lane] * share
+            _spread(weight, first, end, j, original)
             if len(levels):
                 for lane in range(width):
                     twice, found, steps = np.float32(2) * moved[lane] * inverse[lane], levels[0], np.float32(0)
@@ -112,12 +124,19 @@ def _sweep_rows(  # type: ignore[no-untyped-def]
                 loss[lane] += cost * (moved[lane] - value) * (moved[lane] - value)
                 error[j, lane] = original[lane] - value
         for index in range(min(ROWS_AT_ONCE, end - first)):
-            row, base, chosen = first + index, index * lanes, 0
-            for lane in range(lanes):
-                losses[row, lane] = loss[base + lane]
-                if loss[base + lane] < loss[base + chosen]:
-                    chosen = lane
+            row, base, chosen, least = first + index, index * LANES, 0, loss[index * LANES]
+            for lane in range(LANES):
+                losses[row, lane] = found = loss[base + lane]
+                chosen, least = (lane, found) if found < least else (chosen, least)
             best[row, 0] = chosen
             for j in range(columns):
                 codes[row, j] = np.int32(code[j, base + chosen])
                 errors[row, j] = error[j, base + chosen]
+
+
+@numba.njit(inline="always")
+def _spread(matrix, first, end, column, lanes):  # type: ignore[no-untyped-def]
+    for index in range(ROWS_AT_ONCE):
+        entry = matrix[min(first + index, end - 1), column]
+        for lane in range(LANES):
+            lanes[index * LANES + lane] = entry

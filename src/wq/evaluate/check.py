@@ -25,7 +25,8 @@ from wq.source.repository import open_repository
 from wq.source.runner import Runner
 
 WINDOWS, WINDOW_LENGTH = 8, 256
-HEAD_CALL_TOKENS = 32  # longer calls are faster, but here they would set the peak of memory
+# In one call of the head. More are faster, but their logits must stay small beside the head, or they set the peak.
+FEWEST_HEAD_TOKENS, COLUMNS_PER_HEAD_TOKEN = 32, 16
 WORSE_THAN_PLAIN = 2
 SUSPECT_BLOCK = 1.5  # its own error, over plain rounding's
 FAULTY_BLOCK = 1.1  # the model's KL, over that with plain rounding in the block's place
@@ -86,7 +87,9 @@ def measure(source: Model, artifact: Weights, plain: Weights, windows: Tensor, d
     reference = ProbedRunner(Runner(source.skeleton, source.checkpoint, arithmetic), windows)
     others = [ProbedRunner(Runner(source.skeleton, one, arithmetic), windows, reference) for one in (artifact, plain)]
     others[-1].same_head_as = reference
-    qualities = compare(reference, others, windows, "Checking", call_tokens=HEAD_CALL_TOKENS)
+    width = source.skeleton.model.get_output_embeddings().in_features
+    call_tokens = max(FEWEST_HEAD_TOKENS, width // COLUMNS_PER_HEAD_TOKEN)
+    qualities = compare(reference, others, windows, "Checking", call_tokens=call_tokens)
     measured, yardstick = (quality.summary() for quality in qualities)
     if math.isnan(measured["source_ppl"]):
         raise Refused(f"{source.name} itself gives NaN on ordinary text; the source model is broken")
