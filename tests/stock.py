@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
 
-from wq.source.architectures import IN_EXPERT
+from wq.architectures import IN_EXPERT
 from wq.source.skeleton import auto_class
 
 IDS = torch.randint(tiny.VOCABULARY, (2, 48), generator=torch.Generator().manual_seed(0))

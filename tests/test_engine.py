@@ -94,7 +94,10 @@ def test_hessian_from_panels_is_the_whole_one():
 
 
 @pytest.mark.parametrize("real", [True, False])
-def test_drift_is_corrected_only_as_far_as_held_out_windows_confirm_it(real):
+@pytest.mark.parametrize("sketched", [True, False])
+def test_drift_is_corrected_only_as_far_as_held_out_windows_confirm_it(real, sketched, monkeypatch):
+    if sketched:
+        monkeypatch.setattr("wq.engine.statistics.SKETCH_ABOVE", 0)
     torch.manual_seed(0)
     weight, drift = torch.randn(96, 64), 0.05 * torch.randn(64, 64)
     statistics = Statistics(weight, Moment(64, FLOAT), False, FLOAT)

@@ -136,7 +136,7 @@ def test_every_source_layout_gives_the_same_weights(wq, quick, tmp_path):
 
 
 def test_sharded_output_loads(wq, source, quick, meant, monkeypatch):
-    monkeypatch.setattr("wq.formats.shards.SHARD_BYTES", 200_000)
+    monkeypatch.setattr("wq.shards.SHARD_BYTES", 200_000)
     wq("gptq", source(), "-o", "out", *quick).ok()
     assert len(list(Path("out").glob("model-*.safetensors"))) > 2
     assert_stock_logits_match("out", source(), meant)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import torch
 
+from wq.architectures import IN_EXPERT, fused_set
 from wq.engine import allocation
 from wq.engine.efforts import Effort
 from wq.evaluate import check
 from wq.machine import fast_arithmetic, linear
 from wq.ranks import Ranks
-from wq.source.architectures import IN_EXPERT, fused_set
 from wq.source.model import Model
 from wq.source.skeleton import Layer
 

@@ -6,8 +6,8 @@ from collections import defaultdict
 from typing import Any
 
 from wq import runtimes
+from wq.architectures import IN_EXPERT
 from wq.errors import Refused
-from wq.source.architectures import IN_EXPERT
 from wq.source.artifact import Artifact, locate, stored_size
 
 Entry = dict[str, Any]  # type, weights, bytes, quantized

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from wq.formats.shards import save_tensors
 from wq.hashing import checksum_file
 from wq.ranks import Ranks
+from wq.shards import save_tensors
 from wq.source.tensors import TensorFiles
 
 

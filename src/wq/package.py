@@ -10,8 +10,8 @@ from typing import Any
 from wq import memory
 from wq.backends import Piece
 from wq.errors import Failed
-from wq.formats.shards import ShardWriter
 from wq.plan import Plan
+from wq.shards import ShardWriter
 from wq.source.model import Model
 
 

@@ -6,10 +6,12 @@ import torch
 
 from wq import runtimes
 from wq.calibration.windows import Windows, calibration_windows
-from wq.combinations import Combination, choose, possible_formats
+from wq.choosing import choose, possible_formats
+from wq.combinations import Combination
 from wq.errors import Refused
 from wq.formats import FORMATS, Format
 from wq.formats.gptq import needs_plain_kernel
+from wq.llm_awq_files import group_size_in
 from wq.recipe import Options, Packed, Recipe
 from wq.scheme import Scheme
 from wq.selection import overrides_by_layer, require_heads_divide, select_schemes
@@ -55,8 +57,6 @@ def make_plan(command: str, recipe: Recipe, options: Options, device: torch.devi
         "fold": combination.fold[0],
     } | ({"scheme": combination.scheme} if combination.scheme else {})
     if settings.loaded_file:
-        from wq.backends.llm_awq_files import group_size_in
-
         defaults["group_size"] = group_size_in(settings, model)
     filled = {key: value for key, value in defaults.items() if getattr(settings, key) is None}
     settings = settings.model_copy(update=filled)

@@ -20,6 +20,7 @@ from pydantic import (
     ValidationError,
 )
 
+from wq.combinations import backends, formats
 from wq.errors import Refused, first_line, suggest
 
 SHIPPED = Path(__file__).parent / "recipes"
@@ -91,9 +92,9 @@ class Override(Strict):
 class Packed(Section):
     """For a safetensors checkpoint. What is None gets its default from the command and the backend."""
 
-    backend: Annotated[Literal["native", "gptqmodel", "llm-awq", "torchao"] | None, _lower_case] = None
+    backend: Annotated[Literal[backends()] | None, _lower_case] = None  # type: ignore[valid-type]
     backend_options: dict[str, JsonValue] = {}
-    format: Annotated[Literal["gptq", "awq", "compressed-tensors", "llm-awq", "torchao"] | None, _lower_case] = None
+    format: Annotated[Literal[formats()] | None, _lower_case] = None  # type: ignore[valid-type]
     bits: int | None = None
     group_size: int | None = None
     sym: bool | None = None

@@ -3,14 +3,10 @@
 import json
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from wq import progress
 from wq.hashing import hash_file
-
-if TYPE_CHECKING:
-    from wq.calibration.windows import Windows
-    from wq.source.model import Model
 
 FORMAT_VERSION = 1
 RECORD_NAME = "wq.json"
@@ -55,17 +51,3 @@ def changed_file(artifact: Path, record: Record) -> str | None:
         if not file.is_file() or hash_file(file) != digest:
             return name
     return None
-
-
-def resolved_recipe(
-    model: "Model", calibration: "Windows | None", command: str, settings: dict[str, Any]
-) -> dict[str, Any]:
-    """A recipe that makes the same artifact. Local inputs appear by name only."""
-    return {
-        "version": 1,
-        "model": model.name,
-        "revision": model.repository.commit,
-        "adapter": model.adapter and model.adapter.name,
-        "calibration": calibration.recipe() if calibration else {"data": "none"},
-        command: settings,
-    }

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from wq.source.architectures import architecture_of
+from wq.architectures import architecture_of
 
 Verdicts = dict[str, str | None]  # by runtime: why it does not take the artifact
 OTHERWISE = "*"

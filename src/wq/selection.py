@@ -5,11 +5,11 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
+from wq.architectures import IN_EXPERT, SPLIT_BY_INPUTS, fused_set
 from wq.errors import Refused
 from wq.formats import FORMATS, Format
 from wq.recipe import Packed
 from wq.scheme import PER_ROW, Scheme
-from wq.source.architectures import IN_EXPERT, SPLIT_BY_INPUTS, fused_set
 from wq.source.skeleton import Layer, Skeleton
 
 DEFAULT_GROUP_SIZES = (128, 64, 32)

@@ -4,14 +4,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import Any, Protocol, cast
 
 from torch import Tensor
 
+from wq.plan import Plan
 from wq.scheme import Quantized
-
-if TYPE_CHECKING:
-    from wq.plan import Plan
 
 
 @dataclass
@@ -24,7 +22,7 @@ class Piece:
     config: dict[str, Any] = field(default_factory=dict)  # changes to `quantization_config`
 
     @classmethod
-    def of(cls, plan: "Plan", layers: Mapping[str, Quantized], dense: Mapping[str, Tensor] = {}) -> "Piece":
+    def of(cls, plan: Plan, layers: Mapping[str, Quantized], dense: Mapping[str, Tensor] = {}) -> "Piece":
         """`dense` holds other tensors that have changed, laid out as the skeleton has them."""
         piece = cls()
         for name, tensor in dense.items():
@@ -37,7 +35,7 @@ class Piece:
 
 
 class Backend(Protocol):
-    def quantize(self, plan: "Plan", work: Path, notes: dict[str, Any]) -> Iterator[Piece]:
+    def quantize(self, plan: Plan, work: Path, notes: dict[str, Any]) -> Iterator[Piece]:
         """Yields as it goes. `work` is a scratch folder, and what is put in `notes` goes into the record."""
 
 

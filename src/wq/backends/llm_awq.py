@@ -11,7 +11,7 @@ import torch
 
 from wq import children
 from wq.backends import Piece
-from wq.backends.llm_awq_files import apply_search, repack
+from wq.backends.llm_awq_results import apply_search, repack
 from wq.errors import Refused
 from wq.machine import fast_arithmetic
 from wq.plan import Plan

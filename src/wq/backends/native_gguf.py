@@ -14,10 +14,10 @@ from wq.backends.native_walk import JournaledWalk, Order, blocks_without_data
 from wq.engine.block_grids import BLOCK_GRIDS
 from wq.engine.solver import damp, factorize, solve, solve_without_data
 from wq.engine.student import BlockResult
-from wq.formats.shards import save_tensors
 from wq.gguf_file.header import GgufFile
 from wq.gguf_file.packing import pack
 from wq.gguf_file.placement import Placement, place
+from wq.shards import save_tensors
 from wq.source.model import Model
 from wq.source.tensors import TensorFiles
 

@@ -4,13 +4,14 @@ from typer import Option
 
 from wq.cli import options as shared
 from wq.cli.quantizing import calibrating, packing, quantizing
+from wq.combinations import backends, formats
 
 
 @quantizing("gptq", packing, calibrating)
 def command(
     bits: shared.Bits = None,
-    format: Annotated[str | None, Option(help="gptq (the default) or compressed-tensors.")] = None,
-    backend: Annotated[str | None, Option(help="native (the default) or gptqmodel.")] = None,
+    format: Annotated[str | None, Option(help=shared.one_of(formats("gptq")))] = None,
+    backend: Annotated[str | None, Option(help=shared.one_of(backends("gptq")))] = None,
     fold: shared.Fold = None,
 ) -> None:
     """Quantize with calibration, into a GPTQ or compressed-tensors checkpoint.

@@ -51,3 +51,8 @@ WorkDir = Annotated[
     str | None, Option(metavar="DIR", help="For activations and finished blocks. Default: beside the output.")
 ]
 DryRun = Annotated[bool, Option("--dry-run", help="Print the plan, with its size, memory, disk and time, and stop.")]
+
+
+def one_of(choices: tuple[str, ...]) -> str:
+    *others, last = f"{choices[0]} (the default)", *choices[1:]
+    return f"{', '.join(others)} or {last}."

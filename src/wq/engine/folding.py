@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
+from wq.architectures import IN_EXPERT
 from wq.engine.grids import storable
 from wq.engine.solver import divide, factorize
 from wq.engine.stages import Stage, watching
 from wq.scheme import Quantized
-from wq.source.architectures import IN_EXPERT
 
 SCALE_RANGE = (0.25, 8.0)  # times the median
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from wq.architectures import IN_EXPERT
 from wq.engine.backward import Backward, Signal
 from wq.engine.statistics import Moment, mean_of
 from wq.ranks import Ranks
 from wq.source.activations import Stream
-from wq.source.architectures import IN_EXPERT
 from wq.source.runner import Runner
 
 CLIPPED_ABOVE = 0.98  # a quantile of |g|

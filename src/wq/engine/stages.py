@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wq.source.architectures import IN_EXPERT
-
-BLOCK = ""  # the block's own name among its modules
+from wq.architectures import IN_EXPERT
 
 
 @dataclass(frozen=True)

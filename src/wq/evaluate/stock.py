@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from transformers.quantizers.auto import AutoQuantizationConfig, get_hf_quantizer
 
+from wq.architectures import PLAIN_LAYERS
 from wq.errors import Refused
 from wq.formats import FORMATS
 from wq.formats.base import StoredLayer
 from wq.inspection import format_name
-from wq.source.architectures import PLAIN_LAYERS
 from wq.source.checkpoint import Weights
 from wq.source.experts import unfuse_experts
 from wq.source.model import Model

@@ -1,13 +1,8 @@
-"""File formats: each one's writer beside its reader."""
+"""File formats: each one's writer beside its reader, as `FORMAT` in the module of its name."""
 
-from wq.formats.awq import AwqFormat
+from importlib import import_module
+
+from wq.combinations import formats
 from wq.formats.base import Format
-from wq.formats.compressed_tensors import CompressedTensorsFormat
-from wq.formats.gptq import GptqFormat
-from wq.formats.llm_awq import LlmAwqFormat
-from wq.formats.torchao import TorchAoFormat
 
-FORMATS: dict[str, Format] = {
-    entry.name: entry
-    for entry in (GptqFormat(), CompressedTensorsFormat(), AwqFormat(), LlmAwqFormat(), TorchAoFormat())
-}
+FORMATS: dict[str, Format] = {name: import_module(f"wq.formats.{name.replace('-', '_')}").FORMAT for name in formats()}

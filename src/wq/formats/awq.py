@@ -49,3 +49,6 @@ class AwqFormat(Format):
 def _pack_outputs(values: Tensor) -> Tensor:
     """uint8 [outputs, n] to int32 [n, outputs / 8]."""
     return pack_rows(values.T.unflatten(1, (-1, 8))[..., NIBBLE_ORDER].flatten(1), 4)
+
+
+FORMAT = AwqFormat()

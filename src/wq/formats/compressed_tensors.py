@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wq.architectures import IN_EXPERT
 from wq.formats.base import Format, StoredLayer
 from wq.formats.bits import pack_rows
 from wq.scheme import PER_ROW, Quantized, Scheme
-from wq.source.architectures import IN_EXPERT
 
 ALL_EXPERTS = r"re:.*\.experts\.\d+\.\w+$"
 
@@ -63,3 +63,6 @@ class CompressedTensorsFormat(Format):
         compressor = BaseCompressor.get_value_from_registry(getattr(scheme.format, "value", scheme.format))
         tensors = layer.tensors | {"weight_scale": layer.tensors["weight_scale"].float()}
         return compressor.decompress(tensors, scheme)["weight"]
+
+
+FORMAT = CompressedTensorsFormat()

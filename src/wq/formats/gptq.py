@@ -77,3 +77,6 @@ class GptqFormat(Format):
         if layer.config.format == "gptq":
             convert_gptq_v1_to_v2_format_module(module, bits=layer.config.bits, pack_dtype=torch.int32)
         return module.train().dequantize_weight().T
+
+
+FORMAT = GptqFormat()

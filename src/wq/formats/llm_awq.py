@@ -53,3 +53,6 @@ def unpack(tensors: Mapping[str, Tensor], group_size: int) -> Quantized:
     scales, scaled_zeros = (tensors[part][: columns // group_size].T.float() for part in ("scales", "scaled_zeros"))
     zeros = (-scaled_zeros / scales).round()
     return Quantized(codes, scales, scales * zeros, scales.new_empty(*scales.shape, 0))
+
+
+FORMAT = LlmAwqFormat()

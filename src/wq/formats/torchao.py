@@ -65,3 +65,6 @@ def torchao_config(scheme: Scheme) -> Any:
         granularity=ao.PerAxis(0) if per_row else ao.PerGroup(scheme.group_size),
         mapping_type=ao.MappingType.SYMMETRIC if scheme.sym else ao.MappingType.ASYMMETRIC,
     )
+
+
+FORMAT = TorchAoFormat()

@@ -10,8 +10,8 @@ import torch
 from gguf import MODEL_ARCH_NAMES, MODEL_TENSORS, TENSOR_NAMES, TensorNameMap
 from torch import Tensor
 
+from wq.architectures import IN_EXPERT
 from wq.gguf_file.header import GgufFile
-from wq.source.architectures import IN_EXPERT
 
 EXPERT_LAYERS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 SAMPLE_ROWS = 256

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from wq.calibration.windows import Windows
 from wq.errors import GateFailed
 from wq.evaluate.check import require_within
 from wq.forecast import Work
@@ -55,3 +56,17 @@ class Job(ABC):
     def companions(self, output: Path) -> dict[Path, str]:
         """Text files that go beside an output."""
         return {}
+
+
+def resolved_recipe(
+    model: Model, calibration: Windows | None, command: str, settings: dict[str, Any]
+) -> dict[str, Any]:
+    """A recipe that makes the same artifact. Local inputs appear by name only."""
+    return {
+        "version": 1,
+        "model": model.name,
+        "revision": model.repository.commit,
+        "adapter": model.adapter and model.adapter.name,
+        "calibration": calibration.recipe() if calibration else {"data": "none"},
+        command: settings,
+    }

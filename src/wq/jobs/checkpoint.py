@@ -13,13 +13,13 @@ from wq.card import inherited_metadata, write_card
 from wq.engine.efforts import EFFORTS
 from wq.evaluate.check import check_checkpoint, check_windows
 from wq.forecast import Work
-from wq.formats.shards import SHARD_BYTES
 from wq.hashing import hash_file
-from wq.jobs import Job, checkpoint_sizes
+from wq.jobs import Job, checkpoint_sizes, resolved_recipe
 from wq.package import package
 from wq.plan import Plan, make_plan
 from wq.recipe import Options, Recipe
-from wq.record import Record, resolved_recipe
+from wq.record import Record
+from wq.shards import SHARD_BYTES
 
 
 class CheckpointJob(Job):

@@ -21,12 +21,12 @@ from wq.gguf_file.header import FLOAT_TYPES, GgufFile
 from wq.gguf_file.hollow import add_hollow_tensors
 from wq.gguf_file.placement import file_shapes
 from wq.hashing import hash_file, hash_json
+from wq.jobs import resolved_recipe
 from wq.llama.convert import convert
 from wq.llama.programs import LlamaCpp
 from wq.llama.quantize import measure_imatrix
 from wq.machine import threads
 from wq.recipe import Calibration, Options, Recipe
-from wq.record import resolved_recipe
 from wq.source.model import open_source
 
 CHARACTERS_PER_TOKEN = 5  # more than most text has, so that llama.cpp finds all the tokens that were asked for

@@ -9,8 +9,6 @@ from jinja2 import TemplateError
 from wq.calibration.windows import render_chat, starts_with_bos
 from wq.source.model import Model
 
-ROLES = ("system", "user", "assistant")
-
 
 def modelfile(file_name: str, model: Model | None) -> str:
     lines = [f'FROM "./{file_name}"']

@@ -12,11 +12,11 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
+from wq.architectures import Architecture, architecture_of
 from wq.errors import Refused, first_line
 from wq.hashing import hash_file
 from wq.recipe import Options, Recipe
 from wq.source.adapter import MergedCheckpoint
-from wq.source.architectures import Architecture, architecture_of
 from wq.source.artifact import Artifact, stored_size
 from wq.source.checkpoint import Checkpoint
 from wq.source.repository import SIDE_FILES, Repository, open_repository

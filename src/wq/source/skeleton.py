@@ -14,9 +14,9 @@ from transformers.activations import NewGELUActivation
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 from transformers.pytorch_utils import Conv1D
 
+from wq.architectures import PLAIN_LAYERS, SPARED_LAYERS
 from wq.errors import Refused
 from wq.machine import linear
-from wq.source.architectures import PLAIN_LAYERS, SPARED_LAYERS
 from wq.source.experts import Experts, unfuse_experts
 
 # oneDNN copies a whole weight into its own layout. With few tokens that is most of the memory, so a head goes in parts.

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from wq.formats.shards import ShardWriter
+from wq.shards import ShardWriter
 from wq.source.model import Model
 
 
