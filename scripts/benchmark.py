@@ -20,11 +20,7 @@ from measuring import WQ, absolute_if_local, complete_inputs, measure, peer_comm
 from rich.console import Console
 from rich.table import Table
 
-PEERS = {
-    "gptq": ["llm-compressor", "gptqmodel", "auto-round"],
-    "awq": ["llm-compressor", "gptqmodel"],
-    "gguf": ["llama.cpp"],
-}
+PEERS = {"gptq": ["llm-compressor", "gptqmodel", "auto-round"], "awq": ["gptqmodel"], "gguf": ["llama.cpp"]}
 INPUTS = ("method", "model", "calibration", "samples", "seq_len", "bits", "group_size", "types")
 
 

@@ -76,6 +76,7 @@ def measure(command: list, log: Path, limit: float = math.inf) -> dict:
             time.sleep(0.02 if now - start < 2 else 0.1)
     seconds = round(time.perf_counter() - start, 2)
     if ended[1]:
-        return {"stopped_after": seconds} if seconds > limit else {"error": f"failed; see {log}"}
+        failure = {"error": f"failed; see {log}", "exit_code": os.waitstatus_to_exitcode(ended[1])}
+        return {"stopped_after": seconds} if seconds > limit else failure
     largest = ended[2].ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {"seconds": seconds, "peak_bytes": max(peak, largest), "longest_silence": round(silence, 1)}

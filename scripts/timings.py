@@ -19,7 +19,7 @@ from pathlib import Path
 from measuring import SCRIPTS, WQ, absolute_if_local, complete_inputs, measure, peer_command
 
 NATIVE_TYPES = "Q4_K_M Q2_K Q3_K_M IQ4_XS IQ4_NL Q4_0 Q4_1 Q5_0 Q5_1 Q5_K_M Q6_K Q8_0".split()  # noqa: SIM905
-COMPRESSORS = ("llm-compressor", "gptqmodel")
+REFUSED = 2
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,14 @@ class Feature:
 
 
 FEATURES = [
-    Feature("gptq", COMPRESSORS),
+    Feature("gptq", ("llm-compressor", "gptqmodel")),
     Feature("gptq --effort balanced", ("auto-round",)),
     Feature("gptq --effort best", ("auto-round",)),
     Feature("gptq --backend gptqmodel", ("gptqmodel",)),
-    *(Feature(f"awq{flags}", COMPRESSORS) for flags in ("", " --format llm-awq", " --backend llm-awq")),
-    Feature("awq --backend gptqmodel", ("gptqmodel",)),
+    *(
+        Feature(f"awq{flags}", ("gptqmodel",))
+        for flags in ("", " --format gptq", " --format llm-awq", " --backend llm-awq", " --backend gptqmodel")
+    ),
     *(Feature(f"ptq --bits 4 --format {name}", ("llm-compressor",)) for name in ("compressed-tensors", "gptq", "awq")),
     *(Feature(f"ptq --scheme {name}", ("torchao",), {"scheme": name}) for name in ("int8", "intx", "float8")),
     *(Feature(f"gguf --type {kind}", ("llama.cpp",), {"types": [kind]}) for kind in NATIVE_TYPES),
@@ -88,6 +90,8 @@ def time_peer(peers: tuple[str, ...], inputs: dict, limit: float, args: argparse
 def cell(measured: dict) -> str:
     if "stopped_after" in measured:
         return f"over {measured['stopped_after']:.0f}"
+    if measured.get("exit_code") == REFUSED:
+        return "refused"
     return f"{measured['seconds']:.1f}" if "seconds" in measured else measured.get("error", "")
 
 

@@ -1,4 +1,4 @@
-"""llm-compressor's GPTQ, AWQ or plain rounding, with its own defaults: INPUTS.json OUTPUT."""
+"""llm-compressor's GPTQ or plain rounding, with its own defaults (its AWQ needs a GPU): INPUTS.json OUTPUT."""
 
 import json
 import sys
@@ -8,7 +8,6 @@ from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from datasets import Dataset
 from llmcompressor import oneshot
 from llmcompressor.modifiers.quantization import GPTQModifier, QuantizationModifier
-from llmcompressor.modifiers.transform import AWQModifier
 from torch.nn import Linear
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -26,8 +25,6 @@ data = {
     "max_seq_length": len(windows[0]),
     "num_calibration_samples": len(windows),
 }
-if method == "awq":
-    recipe.insert(0, AWQModifier())
 oneshot(model=model, processor=tokenizer, recipe=recipe, **({} if method == "ptq" else data))
 model.save_pretrained(output, save_compressed=True)
 tokenizer.save_pretrained(output)

@@ -48,7 +48,7 @@ def quiet_libraries() -> Iterator[None]:
 
 @contextmanager
 def heavy_imports() -> Iterator[None]:
-    """torch and transformers make a million objects, and none of them is garbage."""
+    """Libraries make up to a million objects, and none of them is garbage."""
     gc.disable()
     try:
         yield

@@ -9,7 +9,6 @@ from wq import progress
 from wq.cli import options as shared
 from wq.cli.output import heavy_imports, print_json, quiet_libraries
 from wq.cli.summary import loading_line, preview_lines, summary
-from wq.recipe import Options, load_recipe
 
 Flags = Callable[..., None]  # a function that is only a signature
 
@@ -68,6 +67,9 @@ def quantizing(name: str, *groups: Flags) -> Callable[[Flags], Flags]:
 
 
 def _run(command: str, flags: dict[str, Any]) -> None:
+    with heavy_imports():
+        from wq.recipe import Options, load_recipe
+
     source, as_json, dry_run = flags.pop("source"), flags.pop("json"), flags.pop("dry_run")
     options = Options(**{field.name: flags.pop(field.name, field.default) for field in fields(Options)})
     recipe = load_recipe(source, command, {"for": flags.pop("runtime"), **flags})

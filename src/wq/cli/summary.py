@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal
 
-from wq.recipe import Section
-
 if TYPE_CHECKING:
     from wq.pipeline import Outcome
+    from wq.recipe import Section
 
 LOADING_LINES = {
     "transformers": 'transformers.AutoModelForCausalLM.from_pretrained({python}, device_map="auto")',
@@ -23,7 +22,7 @@ LOADING_LINES = {
 }
 
 
-def loading_line(outcome: "Outcome", settings: Section) -> str:
+def loading_line(outcome: "Outcome", settings: "Section") -> str:
     """For the runtime that was asked for, or else the stock loader."""
     path = str(outcome.path)
     if settings.wants_modelfile:
@@ -34,7 +33,7 @@ def loading_line(outcome: "Outcome", settings: Section) -> str:
     return LOADING_LINES[outcome.record["loader"]].format(python=repr(path), shell=shlex.quote(path))
 
 
-def summary(outcome: "Outcome", settings: Section) -> str:
+def summary(outcome: "Outcome", settings: "Section") -> str:
     record = outcome.record
     weights, check = record["weights"], record["check"]
     yardstick = "llama.cpp's own rounding" if record["format"] == "gguf" else "plain rounding"
