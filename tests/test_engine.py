@@ -104,7 +104,7 @@ def test_drift_is_corrected_only_as_far_as_held_out_windows_confirm_it(real, ske
     for half in (0, 1):
         drifted = torch.randn(2000 if real else 100, 64)
         statistics.add_pair(half, drifted + (drifted if real else torch.randn_like(drifted)) @ drift, drifted, None)
-    correction = statistics.correction()
+    correction = statistics.correction() + torch.zeros_like(weight)
     exact = weight @ drift.T / 1.32  # the ridge
     assert (correction - exact if real else correction).norm() < 0.15 * exact.norm()
 
