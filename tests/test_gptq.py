@@ -215,3 +215,13 @@ def test_a_cpu_without_bf16_on_one_thread(wq_process, source, quick):
     arguments = ("gptq", source(dtype=torch.bfloat16), *quick, "--threads", 1, "--json")
     check = wq_process(*arguments, ONEDNN_MAX_CPU_ISA="AVX2").ok().json["check"]
     assert check["kl"] < 0.5 * check["plain_rounding_kl"]
+
+
+def test_the_arithmetic_of_other_processors_gives_the_same_quality(wq, source, quick, monkeypatch):
+    kls = []
+    for avx512, bf16 in ((False, False), (True, False), (True, True)):
+        monkeypatch.setattr("wq.machine.HAS_AVX512", avx512 and torch.backends.mkldnn.is_available())
+        monkeypatch.setattr("wq.machine._is_fast_at_bf16", lambda _, bf16=bf16: bf16)
+        monkeypatch.setattr("wq.engine.statistics.SKETCH_ABOVE", 0 if bf16 else 2**22)
+        kls.append(wq("gptq", source(), *quick, "--force", "--json").ok().json["check"]["kl"])
+    assert max(kls) < 1.15 * min(kls), kls
