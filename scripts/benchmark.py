@@ -9,14 +9,13 @@ windows that wq cuts for itself, and otherwise run with their defaults. Run noth
 
 import argparse
 import json
-import re
 import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-from measuring import WQ, absolute_if_local, complete_inputs, measure, peer_command
+from measuring import WQ, absolute_if_local, complete_inputs, measure, peer_command, slug
 from rich.console import Console
 from rich.table import Table
 
@@ -26,7 +25,7 @@ INPUTS = ("method", "model", "calibration", "samples", "seq_len", "bits", "group
 
 def run_tool(tool: str, inputs: dict, args: argparse.Namespace) -> list[dict]:
     """A row for each artifact. `tool` is a peer, or wq with any further flags."""
-    label, (tool, *flags) = re.sub(r"\W+", "-", tool), shlex.split(tool)
+    label, (tool, *flags) = slug(tool), shlex.split(tool)
     name, output = shlex.join([tool, *flags]), args.work / label
     shutil.rmtree(output, ignore_errors=True)
     if tool == "wq":

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 import time
@@ -24,6 +25,10 @@ PEER_PACKAGES = {
 
 def absolute_if_local(name: str) -> str:
     return str(Path(name).resolve()) if Path(name).exists() else name
+
+
+def slug(text: str) -> str:
+    return re.sub(r"\W+", "-", text)
 
 
 def complete_inputs(inputs: dict, work: Path) -> dict:

@@ -16,7 +16,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from measuring import SCRIPTS, WQ, absolute_if_local, complete_inputs, measure, peer_command
+from measuring import SCRIPTS, WQ, absolute_if_local, complete_inputs, measure, peer_command, slug
 
 NATIVE_TYPES = "Q4_K_M Q2_K Q3_K_M IQ4_XS IQ4_NL Q4_0 Q4_1 Q5_0 Q5_1 Q5_K_M Q6_K Q8_0".split()  # noqa: SIM905
 REFUSED = 2
@@ -52,10 +52,6 @@ FEATURES = [
     Feature("sim"),
     Feature("wq.sim", ("torchao",), {"scheme": "intx", "in_memory": True}),
 ]
-
-
-def slug(text: str) -> str:
-    return re.sub(r"\W+", "-", text)
 
 
 def wq_command(feature: Feature, args: argparse.Namespace) -> tuple[list, dict]:
