@@ -35,11 +35,12 @@ def compare_kernels():
     from wq.engine import sweep_triton
 
     torch.manual_seed(0)
-    for grid in GRIDS:
+    for grid, lanes in [*((grid, sweep.LANES) for grid in GRIDS), (GRIDS[0], 1)]:
         size = grid.group_size(0)
         weight = torch.randn(3, size) * torch.tensor([[1.0], [0.01], [0.0]])
         target, feedback = weight * 1.01, torch.randn(size, size).triu(1) / 20 + torch.eye(size)
-        inputs = (target, weight, feedback, torch.rand(size) + 0.5, *grid.candidates(target, grid.units(weight)[:, 0]))
+        candidates = (values[:, :lanes] for values in grid.candidates(target, grid.units(weight)[:, 0]))
+        inputs = (target, weight, feedback, torch.rand(size) + 0.5, *candidates)
         expected = sweep.sweep_tile(*inputs, grid.top, grid.levels)
         found = sweep_triton.sweep_tile(*(tensor.to(DEVICE) for tensor in inputs), grid.top, grid.levels)
         torch.testing.assert_close(found.losses.cpu(), expected.losses, rtol=0.02, atol=1e-9)

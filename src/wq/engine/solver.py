@@ -114,7 +114,7 @@ def solve(weight: Tensor, factor: Factor, grid: Grid, units: Tensor | None = Non
                 losses = sum(sweep(*tile, lanes).losses for tile in zip(target.split(TILE, 1), tiles, strict=True))
                 so_far, chosen = (so_far.reshape(-1, 1) + losses).view(rows, -1).topk(paths, largest=False)
                 chosen = (chosen + paths * LANES * torch.arange(rows, device=chosen.device)[:, None]).view(-1, 1)
-                lanes = lanes[0].take(chosen).expand(-1, LANES), lanes[1].take(chosen).expand(-1, LANES)
+                lanes = lanes[0].take(chosen), lanes[1].take(chosen)
             if paths > 1:
                 for state in (errors[:, : part.start], codes[:, : part.start], scales, offsets, targets, target):
                     state.copy_(state.index_select(0, chosen[:, 0] // LANES))

@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 LANES = 32  # candidate grids, one per SIMD lane
-ROWS_AT_ONCE = 4
+WIDTH = 128  # lanes at once: of a few rows, or of many whose grids are already chosen
 UNEVEN_LEVELS = 16
 STEP = 4  # columns that take the errors of as many earlier ones in one pass over the lanes
 
 
 class Swept(NamedTuple):
-    losses: Tensor  # [rows, LANES]
+    losses: Tensor  # [rows, lanes]
     best: Tensor  # [rows, 1]: the lane with the least loss, to which the rest belongs
     codes: Tensor  # [rows, columns]
     errors: Tensor  # [rows, columns]: the weight less its quantized value
 
     @classmethod
-    def empty(cls, rows: int, columns: int, device: torch.device | None = None) -> "Swept":
-        shapes = ((LANES, torch.float32), (1, torch.long), (columns, torch.uint8), (columns, torch.float32))
+    def empty(cls, rows: int, lanes: int, columns: int, device: torch.device | None = None) -> "Swept":
+        shapes = ((lanes, torch.float32), (1, torch.long), (columns, torch.uint8), (columns, torch.float32))
         return cls(*(torch.empty(rows, width, dtype=dtype, device=device) for width, dtype in shapes))
 
 
@@ -35,12 +35,13 @@ def sweep_tile(
     top: int,
     levels: tuple[int, ...] = (),
 ) -> Swept:
-    """Column j is rounded from target_j + Σ_{k<j} error_k feedback_kj, at a loss of costs_j × (that − its level)²."""
+    """Column j is rounded from target_j + Σ_{k<j} error_k feedback_kj, at a loss of costs_j × (that − its level)².
+
+    `scales` and `offsets` are [rows, LANES] or [rows, 1].
+    """
     rows, columns = target.shape
-    swept = Swept.empty(rows, columns)
-    shares = torch.nn.functional.pad(feedback.T.tril(-1), (0, -columns % STEP) * 2)
-    shares = shares if shares.any() else shares[:, :0]  # without calibration, nothing is fed back
-    inputs = (tensor.contiguous().cpu().numpy() for tensor in (target, weight, shares, costs, scales, offsets))
+    swept = Swept.empty(rows, scales.shape[1], columns)
+    inputs = (tensor.contiguous().cpu().numpy() for tensor in (target, weight, feedback, costs, scales, offsets))
     allowed = torch.get_num_threads()
     numba.set_num_threads(threads := min(allowed, numba.config.NUMBA_NUM_THREADS))
     if torch.get_num_threads() != allowed:  # as Numba starts, it gives OpenMP all of the host's cores
@@ -50,18 +51,32 @@ def sweep_tile(
 
 
 @numba.njit(parallel=True, cache=True)
-def _sweep(threads, *arrays):  # type: ignore[no-untyped-def]
+def _sweep(threads, target, weight, feedback, *arrays):  # type: ignore[no-untyped-def]
+    shares = _shares(feedback)
     for thread in numba.prange(threads):
-        _sweep_rows(np.int64(thread), threads, *arrays)
+        _sweep_rows(np.int64(thread), threads, target, weight, shares, *arrays)
+
+
+@numba.njit
+def _shares(feedback):  # type: ignore[no-untyped-def]
+    """[column, earlier column], in whole steps. Without calibration nothing is fed back, and it has no entries."""
+    size = len(feedback) + -len(feedback) % STEP
+    shares, fed = np.zeros((size, size), np.float32), False
+    for j in range(len(feedback)):
+        for k in range(j):
+            shares[j, k] = feedback[k, j]
+            fed |= feedback[k, j] != 0
+    return shares if fed else np.empty((size, 0), np.float32)
 
 
 @numba.njit(fastmath=True, error_model="numpy")
 def _sweep_rows(  # type: ignore[no-untyped-def]
     thread, threads, target, weight, shares, costs, scales, offsets, top, levels, losses, best, codes, errors
 ):
-    rows, columns = target.shape
-    # The lanes of a few rows lie end to end. Their count is no constant, or LLVM would unroll instead of vectorising.
-    width = ROWS_AT_ONCE * scales.shape[1]
+    (rows, columns), lanes = target.shape, scales.shape[1]
+    # The rows' lanes lie end to end. Their count is no constant, or LLVM would unroll instead of vectorising.
+    at_once = WIDTH // lanes
+    width = at_once * lanes
     error = np.zeros((len(shares), width), np.float32)
     code = np.empty((columns, width), np.float32)
     level = np.empty(width, np.float32)
@@ -78,11 +93,11 @@ def _sweep_rows(  # type: ignore[no-untyped-def]
     inverse = np.empty(width, np.float32)
     loss = np.empty(width, np.float32)
     end = rows * (thread + 1) // threads
-    for first in range(rows * thread // threads, end, ROWS_AT_ONCE):
-        for index in range(ROWS_AT_ONCE):
+    for first in range(rows * thread // threads, end, at_once):
+        for index in range(at_once):
             row = min(first + index, end - 1)
-            for lane in range(LANES):
-                scale[index * LANES + lane], offset[index * LANES + lane] = scales[row, lane], offsets[row, lane]
+            for lane in range(lanes):
+                scale[index * lanes + lane], offset[index * lanes + lane] = scales[row, lane], offsets[row, lane]
         for lane in range(width):
             inverse[lane] = np.float32(1) / scale[lane] if scale[lane] else np.float32(0)
             loss[lane] = 0
@@ -90,7 +105,7 @@ def _sweep_rows(  # type: ignore[no-untyped-def]
             since, moved = np.uint64(j - j % STEP), ahead[j % STEP]
             if j == since:
                 for step in range(STEP):
-                    _spread(target, first, end, min(j + step, columns - 1), ahead[step])
+                    _spread(target, first, end, lanes, min(j + step, columns - 1), ahead[step])
                 for k in range(0, min(j, shares.shape[1]), STEP):
                     for lane in range(width):
                         one, two, three, four = a[lane], b[lane], c[lane], d[lane]
@@ -105,7 +120,7 @@ def _sweep_rows(  # type: ignore[no-untyped-def]
                 share = shares[j, k]
                 for lane in range(width):
                     moved[lane] += error[np.uint64(k), lane] * share
-            _spread(weight, first, end, j, original)
+            _spread(weight, first, end, lanes, j, original)
             if len(levels):
                 for lane in range(width):
                     twice, found, steps = np.float32(2) * moved[lane] * inverse[lane], levels[0], np.float32(0)
@@ -123,9 +138,9 @@ def _sweep_rows(  # type: ignore[no-untyped-def]
                 value = scale[lane] * level[lane] - offset[lane]
                 loss[lane] += cost * (moved[lane] - value) * (moved[lane] - value)
                 error[j, lane] = original[lane] - value
-        for index in range(min(ROWS_AT_ONCE, end - first)):
-            row, base, chosen, least = first + index, index * LANES, 0, loss[index * LANES]
-            for lane in range(LANES):
+        for index in range(min(at_once, end - first)):
+            row, base, chosen, least = first + index, index * lanes, 0, loss[index * lanes]
+            for lane in range(lanes):
                 losses[row, lane] = found = loss[base + lane]
                 chosen, least = (lane, found) if found < least else (chosen, least)
             best[row, 0] = chosen
@@ -135,8 +150,12 @@ def _sweep_rows(  # type: ignore[no-untyped-def]
 
 
 @numba.njit(inline="always")
-def _spread(matrix, first, end, column, lanes):  # type: ignore[no-untyped-def]
-    for index in range(ROWS_AT_ONCE):
-        entry = matrix[min(first + index, end - 1), column]
-        for lane in range(LANES):
-            lanes[index * LANES + lane] = entry
+def _spread(matrix, first, end, lanes, column, into):  # type: ignore[no-untyped-def]
+    if lanes == 1:
+        for index in range(WIDTH):
+            into[index] = matrix[min(first + index, end - 1), column]
+    else:
+        for index in range(WIDTH // LANES):
+            entry = matrix[min(first + index, end - 1), column]
+            for lane in range(LANES):
+                into[index * LANES + lane] = entry

@@ -19,13 +19,14 @@ def sweep_tile(
     levels: tuple[int, ...] = (),
 ) -> Swept:
     """As `wq.engine.sweep.sweep_tile`."""
-    rows, columns = target.shape
-    swept = Swept.empty(rows, columns, target.device)
+    (rows, columns), lanes = target.shape, scales.shape[1]
+    swept = Swept.empty(rows, LANES, columns, target.device)
+    scales, offsets = scales.expand(-1, LANES), offsets.expand(-1, LANES)
     tensors = (target, weight, feedback.triu(1), costs, scales, offsets, _table(levels, target.device))
     inputs = (tensor.contiguous() for tensor in tensors)
     width = triton.next_power_of_2(columns)
     kernel[(rows,)](*inputs, *swept, columns, float(top), WIDTH=width, LANES=LANES, LEVELS=len(levels), num_warps=1)
-    return swept
+    return swept._replace(losses=swept.losses[:, :lanes], best=swept.best.clamp_(max=lanes - 1))
 
 
 def _table(levels: tuple[int, ...], device: torch.device) -> Tensor:
