@@ -8,6 +8,7 @@ import tiny
 import torch
 
 from wq.engine.grids import IntegerGrid
+from wq.engine.sketch import sketch
 from wq.engine.solver import damp, factorize, solve
 from wq.engine.stages import Stage, trace_stages
 from wq.engine.statistics import Moment, Statistics, mean_of
@@ -49,15 +50,16 @@ def test_candidates_are_exactly_storable(seed):
     assert torch.equal(zeros, zeros.round().clamp(0, grid.top))
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (7, 13), (10, 32)])
-def test_sweep_is_the_textbook_recursion(rows, columns):
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (7, 13), (10, 32), (300, 6)])
+@pytest.mark.parametrize("lanes", [1, LANES])
+def test_sweep_is_the_textbook_recursion(rows, columns, lanes):
     torch.manual_seed(rows)
     weight, costs = torch.randn(rows, columns), torch.rand(columns) + 0.5
     target, feedback = weight + 0.1 * torch.randn(rows, columns), torch.randn(columns, columns).triu(1) / 5
-    scales = 0.2 + torch.rand(rows, LANES) / 4
+    scales = 0.2 + torch.rand(rows, lanes) / 4
     swept = sweep_tile(target, weight, feedback + torch.eye(columns), costs, scales, 8 * scales, 15)
 
-    errors, losses = torch.zeros(rows, LANES, columns), 0
+    errors, losses = torch.zeros(rows, lanes, columns), 0
     for j in range(columns):
         moved = target[:, j, None] + errors @ feedback[:, j]
         value = scales * (moved / scales).round().clamp(-8, 7)
@@ -93,11 +95,21 @@ def test_hessian_from_panels_is_the_whole_one():
     torch.testing.assert_close(mean_of(moment), x.flatten(0, 1).T @ x.flatten(0, 1) / 100)
 
 
+@pytest.mark.parametrize("rows", [100, 256, 3000])
+def test_a_sketch_keeps_the_size_of_a_product(rows, monkeypatch):
+    monkeypatch.setattr("wq.engine.sketch.WHOLE_UP_TO", 0)
+    torch.manual_seed(rows)
+    matrix = (torch.randn(rows, 64) * torch.randn(rows, 1).exp() + 1).bfloat16()  # uneven rows with a common part
+    other, sums = torch.randn(64, 64), sketch(matrix)
+    assert len(sums) == min(rows, 256)
+    assert 0.95 < (sums @ other).norm() / (matrix.float() @ other).norm() < 1.05
+
+
 @pytest.mark.parametrize("real", [True, False])
 @pytest.mark.parametrize("sketched", [True, False])
 def test_drift_is_corrected_only_as_far_as_held_out_windows_confirm_it(real, sketched, monkeypatch):
     if sketched:
-        monkeypatch.setattr("wq.engine.statistics.SKETCH_ABOVE", 0)
+        monkeypatch.setattr("wq.engine.sketch.WHOLE_UP_TO", 0)
     torch.manual_seed(0)
     weight, drift = torch.randn(96, 64), 0.05 * torch.randn(64, 64)
     statistics = Statistics(weight, Moment(64, FLOAT), False, FLOAT)

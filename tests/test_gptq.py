@@ -222,6 +222,6 @@ def test_the_arithmetic_of_other_processors_gives_the_same_quality(wq, source, q
     for avx512, bf16 in ((False, False), (True, False), (True, True)):
         monkeypatch.setattr("wq.machine.HAS_AVX512", avx512 and torch.backends.mkldnn.is_available())
         monkeypatch.setattr("wq.machine._is_fast_at_bf16", lambda _, bf16=bf16: bf16)
-        monkeypatch.setattr("wq.engine.statistics.SKETCH_ABOVE", 0 if bf16 else 2**22)
+        monkeypatch.setattr("wq.engine.sketch.WHOLE_UP_TO", 0 if bf16 else 2**22)
         kls.append(wq("gptq", source(), *quick, "--force", "--json").ok().json["check"]["kl"])
     assert max(kls) < 1.15 * min(kls), kls

@@ -19,7 +19,7 @@ def quantize_asymmetric(x: Tensor, bits: int = 8, group_size: int | None = None)
     """
     if not 1 <= bits <= 8:
         raise ValueError(f"bits must be 1 to 8, not {bits}")
-    if not x.numel() or not x.isfinite().all():
+    if not _is_finite(x):
         raise ValueError("x must be finite and not empty")
     if group_size not in (None, PER_ROW) and (group_size <= 0 or x.shape[-1] % group_size):
         raise ValueError(f"group size {group_size} does not divide {x.shape[-1]}")
@@ -78,29 +78,29 @@ class WeightQuantizerSim(nn.Module):
 
     def fit(self, weight: Tensor, activations: Tensor | None = None) -> Self:
         """weight: [rows, columns]. activations: [..., columns]."""
-        if weight.ndim != 2 or not weight.numel() or not weight.isfinite().all():
+        if weight.ndim != 2 or not _is_finite(weight):
             raise ValueError("weight must be a finite matrix")
-        weight, columns = weight.detach().float(), weight.shape[1]
+        weight, columns = weight.detach().to(torch.float32, copy=True), weight.shape[1]
         if activations is None:
             self.importance = weight.new_ones(columns)
-        elif activations.shape[-1] != columns or not activations.numel() or not activations.isfinite().all():
+        elif activations.shape[-1] != columns or not _is_finite(activations):
             raise ValueError(f"activations must be finite, with {columns} channels last")
         else:
             self.importance = activations.detach().to(weight).reshape(-1, columns).square().mean(0).sqrt()
         protected = self._protected_channels()
-        top = 2 ** (self.bits - 1) - 1
-        groups = self._grouped(weight.masked_fill(protected, 0))
+        self.protected_mask, self.protected_values = protected.expand_as(weight).clone(), weight[:, protected]
+        weight[:, protected] = 0
+        top, groups = 2 ** (self.bits - 1) - 1, self._grouped(weight)
         low, high = extent(groups)
         scales = (torch.maximum(high, -low) / top).clamp(min=self.eps)
-        self.qweight = (groups / scales).round_().clamp_(-top, top).char().flatten(1)[:, :columns].contiguous()
+        self.qweight = groups.div_(scales).round_().clamp_(-top, top).char().flatten(1)[:, :columns].contiguous()
         self.scales = scales[..., 0]
-        self.protected_mask, self.protected_values = protected.expand_as(weight).clone(), weight[:, protected]
         return self
 
     def dequantize(self) -> Tensor:
         if self.qweight is None:
             raise RuntimeError("call fit first")
-        weight = (self._grouped(self.qweight) * self.scales[..., None]).flatten(1)[:, : self.qweight.shape[1]]
+        weight = self._grouped(self.qweight).float().mul_(self.scales[..., None]).flatten(1)[:, : self.qweight.shape[1]]
         weight[:, self.protected_mask[0]] = self.protected_values
         return weight.contiguous()
 
@@ -118,7 +118,9 @@ class WeightQuantizerSim(nn.Module):
 
     def _grouped(self, values: Tensor, fill: float = 0) -> Tensor:
         size = min(self.group_size, values.shape[-1])
-        return nn.functional.pad(values, (0, -values.shape[-1] % size), value=fill).unflatten(-1, (-1, size))
+        if missing := -values.shape[-1] % size:
+            values = nn.functional.pad(values, (0, missing), value=fill)
+        return values.unflatten(-1, (-1, size))
 
     def _protected_channels(self) -> Tensor:
         if self.method == "gptq":
@@ -127,3 +129,8 @@ class WeightQuantizerSim(nn.Module):
         counts = [max(1, round(size * self.protect_ratio)) for size in (groups >= 0).sum(1).tolist()]
         ranks = groups.argsort(dim=1, descending=True, stable=True).argsort(1)
         return (ranks < ranks.new_tensor(counts)[:, None]).flatten()[: len(self.importance)]
+
+
+def _is_finite(values: Tensor) -> bool:
+    """An empty tensor is not. The extremes take a fraction of `isfinite`'s time, and carry any NaN."""
+    return values.numel() > 0 and all(extreme.isfinite() for extreme in values.aminmax())

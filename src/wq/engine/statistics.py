@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from wq.crew import Sum
+from wq.engine.sketch import sketch
 from wq.engine.solver import cholesky, damp, divide
 from wq.machine import Arithmetic, add_product, linear
 from wq.ranks import Ranks
 
 PANEL = 192  # H is symmetric, so only the panels on and above its diagonal are computed
 RIDGE, RIDGE_OF_MEDIAN = 0.02, 0.3  # for the drift's fit: of each diagonal entry, and of their median
-SKETCH_ROWS, SKETCH_ABOVE = 256, 2**22
 
 
 class Moment:
@@ -43,9 +43,15 @@ class Moment:
 
 
 def mean_of(*moments: Moment) -> Tensor:
-    upper = sum((moment.upper.total for moment in moments[1:]), moments[0].upper.total).triu()
-    upper /= max(1, sum(moment.tokens for moment in moments))
-    return upper.add_(upper.triu(1).T)
+    mean = moments[0].upper.total.clone()
+    for moment in moments[1:]:
+        mean += moment.upper.total
+    # A panel at a time, since transposing the whole would miss the cache.
+    for start in range(0, len(mean), step := PANEL if mean.is_cpu else len(mean)):
+        panel, rest = slice(start, start + step), slice(start + step, None)
+        mean[panel, panel] = mean[panel, panel].triu() + mean[panel, panel].triu(1).T
+        mean[rest, panel] = mean[panel, rest].T
+    return mean.div_(max(1, sum(moment.tokens for moment in moments)))
 
 
 class Statistics:
@@ -101,10 +107,10 @@ class Statistics:
         first, second = (total / (2 * tokens) for total, tokens in zip(drifts, counts, strict=True))
         mean, spread = first + second, first.sub_(second)
         if self._drift_is_of_inputs:
-            rows = _sketch(self._weight).float()
+            rows = sketch(self._weight)
             sketches = (linear(rows, one.T) for one in (mean, spread))
         else:
-            sketches = (_sketch(one).clone() for one in (mean, spread))
+            sketches = (sketch(one) for one in (mean, spread))
         signal, noise = (divide(one, lower.T, upper=True).norm() for one in sketches)
         if not signal > noise:
             return 0.0
@@ -112,14 +118,6 @@ class Statistics:
         if self._drift_is_of_inputs:
             fit = linear(self._weight, fit.T.to(self._weight.dtype))
         return fit.float().mul_(1 - (noise / signal).square())
-
-
-def _sketch(matrix: Tensor) -> Tensor:
-    """Of a large matrix, a few random sums of its rows, which keep the ratio of any two norms."""
-    if matrix.numel() <= SKETCH_ABOVE:
-        return matrix
-    signs = torch.randint(2, (SKETCH_ROWS, len(matrix)), generator=torch.Generator().manual_seed(0))
-    return linear((2 * signs - 1).to(matrix), matrix.T)
 
 
 def _tokens(x: Tensor, dtype: torch.dtype, emphasis: Tensor | None = None) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 
 from wq import progress
 from wq.calibration.windows import calibration_windows
+from wq.engine.sketch import sketch
 from wq.engine.stages import trace_stages, watching
 from wq.engine.statistics import Moment, mean_of
 from wq.errors import Refused
@@ -33,19 +34,25 @@ def simulate(
     rows = []
     for name, hessian in _hessians(runner, windows.ids):
         weight = model.checkpoint.read(f"{name}.weight").to(device, torch.float32)
-        size_of_output = (linear(weight, hessian) * weight).sum().clamp(min=1e-30)
+        size_of_output = max(_output_size(weight, hessian), 1e-30)
         for width, size, ratio in dict.fromkeys(product(bits, group_sizes, ratios)):
             sim = WeightQuantizerSim(
                 width, weight.shape[1] if size == PER_ROW else size, "awq" if ratio else "gptq", ratio
             )
-            error = weight - sim.fit(weight, hessian.diagonal().sqrt()).dequantize()
+            error = sim.fit(weight, hessian.diagonal().sqrt()).dequantize().sub_(weight)
             figures = {
-                "weight_mse": error.square().mean().item(),
-                "output_error": ((linear(error, hessian) * error).sum() / size_of_output).item(),
+                "weight_mse": error.norm(dim=1).square().sum().item() / error.numel(),
+                "output_error": _output_size(error, hessian) / size_of_output,
                 "bits_per_weight": round(sim.bits_per_weight(), 4),
             }
             rows.append({"layer": name, "bits": width, "group_size": size, "protect_ratio": ratio, **figures})
     return {"source": model.name, "calibration": windows.record(), "layers": rows}
+
+
+def _output_size(matrix: torch.Tensor, hessian: torch.Tensor) -> float:
+    """The mean of ‖matrix x‖² over the tokens."""
+    rows = sketch(matrix)
+    return (linear(rows, hessian) * rows).sum().item()
 
 
 def _hessians(runner: Runner, windows: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
