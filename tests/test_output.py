@@ -5,6 +5,8 @@ import os
 import queue
 import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -111,6 +113,24 @@ def test_a_long_step_is_not_silent(wq, source, quick, monkeypatch):
     monkeypatch.setattr("wq.progress.console.print", lines.put)
     monkeypatch.setattr(Walk, "quantize_block", waiting_for_a_line)
     wq("gptq", source(), *quick).ok()
+
+
+def test_a_large_model_is_checked_on_half_the_text(wq, source, monkeypatch):
+    small = wq("ptq", source(), "-o", "small", "--bits", 4, "--json").ok().json["check"]
+    monkeypatch.setattr("wq.evaluate.check.LARGE_FROM", 0)
+    large = wq("ptq", source(), "-o", "large", "--bits", 4, "--json").ok().json["check"]
+    assert 2 * large["tokens"] == small["tokens"]
+    assert large["kl"] == pytest.approx(small["kl"], rel=0.2)
+
+
+def test_a_terminal_shows_at_once_that_wq_has_started(tmp_path):
+    ours, theirs = os.openpty()
+    command = [sys.executable, "-m", "wq", "gptq", "./missing.yaml"]
+    done = subprocess.run(command, stderr=theirs, cwd=tmp_path, env=os.environ | {"TERM": "xterm"})
+    shown = os.read(ours, 2**16).decode()
+    os.close(ours), os.close(theirs)
+    assert done.returncode == 2
+    assert shown.index("Starting") < shown.index("missing.yaml")
 
 
 def test_a_tensor_is_read_without_mapping_its_whole_file(tmp_path):

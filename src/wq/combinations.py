@@ -56,9 +56,10 @@ COMBINATIONS = (
 )  # fmt: skip
 
 
-def formats(command: str | None = None) -> tuple[str, ...]:
+def formats(command: str | None = None, backend: str | None = None) -> tuple[str, ...]:
     """The default first."""
-    return tuple(dict.fromkeys(name for row in COMBINATIONS if command in (None, row.command) for name in row.formats))
+    rows = (row for row in COMBINATIONS if command in (None, row.command) and backend in (None, row.backend))
+    return tuple(dict.fromkeys(name for row in rows for name in row.formats))
 
 
 def backends(command: str | None = None) -> tuple[str, ...]:

@@ -71,7 +71,8 @@ class Work:
             2 * one.rows * one.columns * (reached if IN_EXPERT.match(one.name) else 1) for one in skeleton.layers
         )
         head = 2 * skeleton.model.get_output_embeddings().weight.numel()
-        products, factors = 3 * check.WINDOWS * check.WINDOW_LENGTH * (forward + head), 0.0
+        checked = check.window_count(skeleton.parameter_count) * check.WINDOW_LENGTH
+        products, factors = 3 * checked * (forward + head), 0.0
         if self.windows:
             effort, (count, length) = self.effort, self.windows
             moments = blocks * sum(columns**2 for _, columns in self._stages) * reached

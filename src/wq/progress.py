@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TypeVar
@@ -65,6 +65,20 @@ def heartbeat() -> Iterator[None]:
         ended.set()
         _spoke.set()
         thread.join()
+
+
+def spinner(description: str) -> AbstractContextManager[object]:
+    """For a wait that may end in a refusal, which is one line: only on a terminal, and gone afterwards."""
+    if not console.is_terminal:
+        return nullcontext()
+
+    from rich.live import Live
+    from rich.spinner import Spinner
+
+    # Libraries that are imported meanwhile keep the streams that they see.
+    return Live(
+        Spinner("dots", description), console=console, transient=True, redirect_stdout=False, redirect_stderr=False
+    )
 
 
 @contextmanager

@@ -51,7 +51,8 @@ def heavy_imports() -> Iterator[None]:
     """Libraries make up to a million objects, and none of them is garbage."""
     gc.disable()
     try:
-        yield
+        with progress.spinner("Starting"):
+            yield
     finally:
         gc.freeze()
         gc.enable()

@@ -24,7 +24,8 @@ from wq.source.model import Model
 from wq.source.repository import open_repository
 from wq.source.runner import Runner
 
-WINDOWS, WINDOW_LENGTH = 8, 256
+WINDOW_LENGTH = 256  # a shorter one would overstate the KL, which is highest at a window's start
+WINDOWS, WINDOWS_IF_LARGE, LARGE_FROM = 8, 4, 5 * 10**8  # the last in parameters
 # In one call of the head. More are faster, but their logits must stay small beside the head, or they set the peak.
 FEWEST_HEAD_TOKENS, COLUMNS_PER_HEAD_TOKEN = 32, 16
 WORSE_THAN_PLAIN = 2
@@ -44,8 +45,13 @@ class ChangedWeights:
         return self.changes[name](tensor) if name in self.changes else tensor
 
 
+def window_count(parameters: int) -> int:
+    return WINDOWS if parameters < LARGE_FROM else WINDOWS_IF_LARGE
+
+
 def check_windows(model: Model) -> Tensor:
-    return held_out_windows(model, "builtin", WINDOWS, window_length(model, None, WINDOW_LENGTH)).ids
+    count, length = window_count(model.skeleton.parameter_count), window_length(model, None, WINDOW_LENGTH)
+    return held_out_windows(model, "builtin", count, length).ids
 
 
 def check_checkpoint(

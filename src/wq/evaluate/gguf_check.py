@@ -14,7 +14,7 @@ from torch import Tensor
 from wq import progress
 from wq.calibration.documents import read_corpus
 from wq.errors import GateFailed, Refused
-from wq.evaluate.check import WINDOW_LENGTH, WINDOWS, judge
+from wq.evaluate.check import WINDOW_LENGTH, judge, window_count
 from wq.evaluate.probe import SAMPLED_ROWS, require_related
 from wq.gguf_file.header import FLOAT_TYPES, GgufFile
 from wq.llama.programs import LlamaCpp
@@ -59,7 +59,8 @@ class Reference:
         text = path.with_suffix(".txt")
         text.write_text("".join(map(str, read_corpus("builtin", True, 0).documents)), encoding="utf-8")
         length = min(WINDOW_LENGTH, source.header.context_length or WINDOW_LENGTH)
-        arguments = ["-m", source.path, "-f", text, "-c", length, "--chunks", WINDOWS, "-t", llama.threads]
+        count = window_count(source.header.weight_count)
+        arguments = ["-m", source.path, "-f", text, "-c", length, "--chunks", count, "-t", llama.threads]
         llama.run("perplexity", [*arguments, "--kl-divergence-base", path], "Measuring the source")
         return cls(llama, path, length)
 
