@@ -8,6 +8,7 @@ MODEL is a Hub id, a folder, or `tiny` or `1b` for a random Llama. Times are of 
 
 import argparse
 import json
+import math
 import re
 import shlex
 import shutil
@@ -96,7 +97,8 @@ def main() -> None:
     parser.add_argument("model", type=absolute_if_local)
     parser.add_argument("--only", type=re.compile, default="", help="features that match, such as '^gguf'")
     parser.add_argument("--patience", type=float, default=4, help="a peer is stopped at so many times wq's time")
-    parser.add_argument("--calibration", type=absolute_if_local, default="builtin")
+    parser.add_argument("--limit", type=float, default=math.inf, help="seconds for a peer or a wrapped backend")
+    parser.add_argument("--calibration", type=absolute_if_local, default="builtin", help="for GGUF also none")
     parser.add_argument("--samples", type=int, default=32)
     parser.add_argument("--seq-len", type=int, default=256)
     parser.add_argument("--work", type=Path, default=Path("build/timings"), help="artifacts, logs and results.jsonl")
@@ -115,9 +117,10 @@ def main() -> None:
     print("| wq | Seconds | Longest silence | Peer | Seconds |\n|---|---|---|---|---|")
     for feature in (feature for feature in FEATURES if args.only.search(feature.arguments)):
         command, same = wq_command(feature, args)
-        ours, peer = measure(command, args.work / f"{slug(feature.arguments)}.log"), {}
+        limit = args.limit if "--backend" in command else math.inf
+        ours, peer = measure(command, args.work / f"{slug(feature.arguments)}.log", limit), {}
         if "seconds" in ours:
-            limit = max(60, args.patience * ours["seconds"])
+            limit = min(args.limit, max(60, args.patience * ours["seconds"]))
             peer = time_peer(feature.peers, inputs | same | feature.inputs, limit, args, known)
         cells = f"`{feature.arguments}`", cell(ours), ours.get("longest_silence", ""), peer.get("name", ""), cell(peer)
         print("|", " | ".join(map(str, cells)), "|", flush=True)

@@ -21,8 +21,8 @@ inputs = json.loads(path.read_text())
 recipe = load_recipe(inputs["model"], "gptq", {key: inputs[key] for key in ("calibration", "samples", "seq_len")})
 model = open_source(recipe, Options())
 model.checkpoint.require_finite()  # also downloads it, so that no tool's time includes that
-windows = calibration_windows(model, recipe.calibration).ids
-inputs["windows"] = windows.tolist()
+calibrated = recipe.calibration.data != "none"
+inputs["windows"] = windows = calibration_windows(model, recipe.calibration).ids.tolist() if calibrated else []
 if inputs["method"] in ("gguf", None):  # None: for every method
     shutil.rmtree(path.parent / "view", ignore_errors=True)
     inputs |= {
