@@ -219,8 +219,8 @@ def test_a_cpu_without_bf16_on_one_thread(wq_process, source, quick):
 
 def test_the_arithmetic_of_other_processors_gives_the_same_quality(wq, source, quick, monkeypatch):
     kls = []
-    for avx512, bf16 in ((False, False), (True, False), (True, True)):
-        monkeypatch.setattr("wq.machine.HAS_AVX512", avx512 and torch.backends.mkldnn.is_available())
+    for onednn_rows, bf16 in ((0, False), (10**9, False), (10**9, True)):
+        monkeypatch.setattr("wq.machine.MOST_ROWS_FOR_ONEDNN", onednn_rows)
         monkeypatch.setattr("wq.machine._is_fast_at_bf16", lambda _, bf16=bf16: bf16)
         monkeypatch.setattr("wq.engine.sketch.WHOLE_UP_TO", 0 if bf16 else 2**22)
         kls.append(wq("gptq", source(), *quick, "--force", "--json").ok().json["check"]["kl"])

@@ -15,7 +15,8 @@ from wq.errors import Refused
 from wq.ranks import local_gpu
 
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
-HAS_AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+# For float32 torch picks MKL, which leaves the AVX-512 of AMD's processors unused, and is slow with few rows.
+MOST_ROWS_FOR_ONEDNN = {"AVX512": math.inf, "AVX2": 128}.get(torch.backends.cpu.get_cpu_capability(), 0)
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,8 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, factor: float = 1) -
 
 
 def _is_for_onednn(x: Tensor) -> bool:
-    """For float32 torch picks MKL, which leaves the AVX-512 of AMD's processors unused. With AVX2 it is the faster."""
-    return HAS_AVX512 and x.is_cpu and x.dtype == torch.float32 and x.numel() > 0 and not torch.is_grad_enabled()
+    usable = torch.backends.mkldnn.is_available() and x.is_cpu and not torch.is_grad_enabled()
+    return usable and x.dtype == torch.float32 and 0 < x.numel() <= MOST_ROWS_FOR_ONEDNN * x.shape[-1]
 
 
 def prepare_device(name: str | None, thread_count: int | None) -> torch.device:

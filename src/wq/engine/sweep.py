@@ -78,8 +78,7 @@ def _sweep_rows(  # type: ignore[no-untyped-def]
     at_once = WIDTH // lanes
     width = at_once * lanes
     error = np.zeros((len(shares), width), np.float32)
-    code = np.empty((columns, width), np.float32)
-    level = np.empty(width, np.float32)
+    level = np.empty((columns, width), np.float32)
     # Separate arrays, or LLVM could not tell that they do not overlap.
     ahead = a, b, c, d = (
         np.empty(width, np.float32),
@@ -123,19 +122,16 @@ def _sweep_rows(  # type: ignore[no-untyped-def]
             _spread(weight, first, end, lanes, j, original)
             if len(levels):
                 for lane in range(width):
-                    twice, found, steps = np.float32(2) * moved[lane] * inverse[lane], levels[0], np.float32(0)
+                    twice, found = np.float32(2) * moved[lane] * inverse[lane], levels[0]
                     for step in range(1, UNEVEN_LEVELS):
-                        above = np.float32(twice > levels[step - 1] + levels[step])
-                        found += above * (levels[step] - levels[step - 1])
-                        steps += above
-                    level[lane], code[j, lane] = found, steps
+                        found = levels[step] if twice > levels[step - 1] + levels[step] else found
+                    level[j, lane] = found
             else:
                 for lane in range(width):
-                    nearest = min(max(np.rint((moved[lane] + offset[lane]) * inverse[lane]), np.float32(0)), top)
-                    level[lane] = code[j, lane] = nearest
+                    level[j, lane] = min(max(np.rint((moved[lane] + offset[lane]) * inverse[lane]), np.float32(0)), top)
             cost = costs[j]
             for lane in range(width):
-                value = scale[lane] * level[lane] - offset[lane]
+                value = scale[lane] * level[j, lane] - offset[lane]
                 loss[lane] += cost * (moved[lane] - value) * (moved[lane] - value)
                 error[j, lane] = original[lane] - value
         for index in range(min(at_once, end - first)):
@@ -145,7 +141,7 @@ def _sweep_rows(  # type: ignore[no-untyped-def]
                 chosen, least = (lane, found) if found < least else (chosen, least)
             best[row, 0] = chosen
             for j in range(columns):
-                codes[row, j] = np.int32(code[j, base + chosen])
+                codes[row, j] = _code(level[j, base + chosen], levels)
                 errors[row, j] = error[j, base + chosen]
 
 
@@ -157,5 +153,16 @@ def _spread(matrix, first, end, lanes, column, into):  # type: ignore[no-untyped
     else:
         for index in range(WIDTH // LANES):
             entry = matrix[min(first + index, end - 1), column]
-            for lane in range(LANES):
-                into[index * LANES + lane] = entry
+            # With the constant as its bound, or a signed index, this would store one lane at a time.
+            for lane in range(np.uint64(lanes)):
+                into[np.uint64(index * LANES) + lane] = entry
+
+
+@numba.njit
+def _code(level, levels):  # type: ignore[no-untyped-def]
+    if not len(levels):
+        return np.int32(level)
+    below = 0
+    for step in range(UNEVEN_LEVELS):
+        below += levels[step] < level
+    return np.int32(below)

@@ -35,11 +35,12 @@ def simulate(
     for name, hessian in _hessians(runner, windows.ids):
         weight = model.checkpoint.read(f"{name}.weight").to(device, torch.float32)
         size_of_output = max(_output_size(weight, hessian), 1e-30)
+        input_sizes = hessian.diagonal().sqrt()
         for width, size, ratio in dict.fromkeys(product(bits, group_sizes, ratios)):
             sim = WeightQuantizerSim(
                 width, weight.shape[1] if size == PER_ROW else size, "awq" if ratio else "gptq", ratio
             )
-            error = sim.fit(weight, hessian.diagonal().sqrt()).dequantize().sub_(weight)
+            error = sim.fit(weight, input_sizes).dequantize().sub_(weight)
             figures = {
                 "weight_mse": error.norm(dim=1).square().sum().item() / error.numel(),
                 "output_error": _output_size(error, hessian) / size_of_output,
