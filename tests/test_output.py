@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 
 from wq.destination import Destination
 from wq.engine.walk import Walk
+from wq.jobs.checkpoint import CheckpointJob
 from wq.source.tensors import TensorFiles
 
 
@@ -101,17 +102,20 @@ def test_a_full_disk_is_exit_1_and_loses_no_work(wq, source, quick, monkeypatch)
     assert [path.name for path in Path().iterdir()] == ["out"]
 
 
-def test_a_long_step_is_not_silent(wq, source, quick, monkeypatch):
-    lines, quantize_block = queue.SimpleQueue(), Walk.quantize_block
+@pytest.mark.parametrize(
+    ("owner", "step", "line"), [(Walk, "quantize_block", "Quantizing: "), (CheckpointJob, "__init__", "Working: ")]
+)
+def test_a_long_step_is_not_silent(wq, source, quick, monkeypatch, owner, step, line):
+    lines, original = queue.SimpleQueue(), getattr(owner, step)
 
     def waiting_for_a_line(*arguments):
-        while not lines.get(timeout=30).startswith("Quantizing: "):
+        while not lines.get(timeout=30).startswith(line):
             pass
-        return quantize_block(*arguments)
+        return original(*arguments)
 
     monkeypatch.setattr("wq.progress.SECONDS_BETWEEN_LINES", 0.01)
     monkeypatch.setattr("wq.progress.console.print", lines.put)
-    monkeypatch.setattr(Walk, "quantize_block", waiting_for_a_line)
+    monkeypatch.setattr(owner, step, waiting_for_a_line)
     wq("gptq", source(), *quick).ok()
 
 
@@ -125,12 +129,13 @@ def test_a_large_model_is_checked_on_half_the_text(wq, source, monkeypatch):
 
 def test_a_terminal_shows_at_once_that_wq_has_started(tmp_path):
     ours, theirs = os.openpty()
-    command = [sys.executable, "-m", "wq", "gptq", "./missing.yaml"]
+    (tmp_path / "empty").mkdir()
+    command = [sys.executable, "-m", "wq", "gptq", "./empty"]
     done = subprocess.run(command, stderr=theirs, cwd=tmp_path, env=os.environ | {"TERM": "xterm"})
     shown = os.read(ours, 2**16).decode()
     os.close(ours), os.close(theirs)
     assert done.returncode == 2
-    assert shown.index("Starting") < shown.index("missing.yaml")
+    assert shown.index("Starting") < shown.index("wq: ")
 
 
 def test_a_tensor_is_read_without_mapping_its_whole_file(tmp_path):

@@ -38,32 +38,37 @@ class _Phase:
 
 
 _phases: list[_Phase] = []
-_spoke = threading.Event()
+_started = threading.Event()
+
+
+def start_beating() -> None:
+    """Not before the imports are done, so that a refusal which follows them at once is the only line."""
+    _started.set()
 
 
 def say(message: str) -> None:
-    _spoke.set()
+    start_beating()
     console.print(message)
 
 
 @contextmanager
 def heartbeat() -> Iterator[None]:
-    """Without a terminal, a line every few seconds from the first one on, however long a single step takes."""
+    """Without a terminal, a line every few seconds, however long a single step takes."""
     ended, whole = threading.Event(), _Phase("Working", 1)
 
     def beat() -> None:
-        _spoke.wait()
+        _started.wait()
         while not ended.wait(SECONDS_BETWEEN_LINES):
             console.print(str([whole, *_phases][-1]))
 
-    _spoke.clear()
+    _started.clear()
     thread = threading.Thread(target=(lambda: None) if console.is_terminal else beat, daemon=True)
     thread.start()
     try:
         yield
     finally:
         ended.set()
-        _spoke.set()
+        _started.set()
         thread.join()
 
 

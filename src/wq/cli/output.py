@@ -47,15 +47,21 @@ def quiet_libraries() -> Iterator[None]:
 
 
 @contextmanager
-def heavy_imports() -> Iterator[None]:
+def without_collection() -> Iterator[None]:
     """Libraries make up to a million objects, and none of them is garbage."""
     gc.disable()
     try:
-        with progress.spinner("Starting"):
-            yield
+        yield
     finally:
         gc.freeze()
         gc.enable()
+
+
+@contextmanager
+def heavy_imports() -> Iterator[None]:
+    with without_collection(), progress.spinner("Starting"):
+        yield
+    progress.start_beating()
 
 
 def require_writable(path: Path | None, suffixes: tuple[str, ...]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from wq import progress
 from wq.cli import options as shared
-from wq.cli.output import heavy_imports, print_json, quiet_libraries
+from wq.cli.output import heavy_imports, print_json, quiet_libraries, without_collection
 from wq.cli.summary import loading_line, preview_lines, summary
 
 Flags = Callable[..., None]  # a function that is only a signature
@@ -67,7 +67,7 @@ def quantizing(name: str, *groups: Flags) -> Callable[[Flags], Flags]:
 
 
 def _run(command: str, flags: dict[str, Any]) -> None:
-    with heavy_imports():
+    with without_collection():
         from wq.recipe import Options, load_recipe
 
     source, as_json, dry_run = flags.pop("source"), flags.pop("json"), flags.pop("dry_run")
