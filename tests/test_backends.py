@@ -94,7 +94,8 @@ def test_torchao_writes_the_same_bytes_twice(wq, source):
 @pytest.mark.parametrize(
     ("command", "keys"), [("gptq", "sym: false, backend_options: {desc_act: true, damp_percent: 0.1}"), ("awq", "")]
 )
-def test_gptqmodel(wq, source, quick, command, keys):
+def test_gptqmodel(wq, source, quick, monkeypatch, command, keys):
+    monkeypatch.setattr("wq.machine._is_fast_at_bf16", lambda _: command == "gptq")  # so both ways run on any CPU
     folder = source(dtype=torch.bfloat16)
     Path("r.yaml").write_text(f"model: {folder}\n{command}: {{backend: gptqmodel, group_size: 32, {keys}}}\n")
     result = wq(command, "r.yaml", "-o", "out", *quick).ok()
@@ -215,6 +216,7 @@ def test_llm_awq_that_exits_0_without_its_file_has_failed(wq, source, quick, tmp
     }.items():
         monkeypatch.setenv(name, str(value))
     wq("awq", source(), "--backend", "llm-awq", *quick).refused("without writing", ".log", code=1)
+    wq("awq", source(), "--backend", "llm-awq", *quick, "--samples", 7).refused("at least 512 tokens", "448")
 
 
 @pytest.mark.skipif("WQ_LLM_AWQ" not in os.environ, reason="set WQ_LLM_AWQ and WQ_LLM_AWQ_PYTHON")

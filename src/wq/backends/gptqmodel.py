@@ -11,6 +11,7 @@ import torch
 from wq import children
 from wq.backends import Piece
 from wq.errors import Refused
+from wq.machine import fast_arithmetic
 from wq.plan import Plan
 from wq.source.checkpoint import Checkpoint
 from wq.source.tensors import TensorFiles
@@ -67,11 +68,13 @@ def _request(plan: Plan, view: Path, output: Path) -> dict[str, Any]:
         "dynamic": {f"-:^{re.escape(name)}$": {} for name in ignored} or None,
         "offload_to_disk_path": str(output.with_name("offload")),
     }
+    products = fast_arithmetic(plan.device, plan.model.dtype).products
     return {
         "method": plan.command,
         "model": str(view),
         "output": str(output),
         "device": str(plan.device),
+        "widen_products": plan.device.type == "cpu" and products == torch.float32,
         "trust_remote_code": plan.model.trust_remote_code,
         "config": config | options,
         "windows": plan.calibration.ids.tolist(),

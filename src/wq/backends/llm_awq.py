@@ -18,6 +18,7 @@ from wq.plan import Plan
 from wq.source.view import prepare_view
 
 SCRIPT = Path(__file__).parent / "scripts" / "run_llm_awq.py"
+FEWEST_TOKENS = 512  # its search for clipping samples as many, and crashes on fewer
 
 
 def quantize(plan: Plan, work: Path, notes: dict[str, Any]) -> Iterator[Piece]:
@@ -28,7 +29,14 @@ def quantize(plan: Plan, work: Path, notes: dict[str, Any]) -> Iterator[Piece]:
     return apply_search(plan, file) if plan.settings.load_awq else repack(plan, file)
 
 
-def installation() -> tuple[Path, str]:
+def require_runnable(plan: Plan) -> None:
+    _installation()
+    assert plan.calibration
+    if (tokens := plan.calibration.ids.numel()) < FEWEST_TOKENS:
+        raise Refused(f"llm-awq needs at least {FEWEST_TOKENS} tokens of calibration, and this has {tokens}")
+
+
+def _installation() -> tuple[Path, str]:
     checkout, python = os.environ.get("WQ_LLM_AWQ"), os.environ.get("WQ_LLM_AWQ_PYTHON")
     if not checkout or not Path(checkout, "awq", "quantize").is_dir():
         raise Refused("set WQ_LLM_AWQ to a checkout of mit-han-lab/llm-awq, and WQ_LLM_AWQ_PYTHON to its Python")
@@ -39,7 +47,7 @@ def installation() -> tuple[Path, str]:
 
 def _run(plan: Plan, work: Path) -> Path:
     assert plan.calibration
-    (checkout, python), model = installation(), plan.model
+    (checkout, python), model = _installation(), plan.model
     output, request = work / "weights-v2.pt", work / "request.json"
     # transformers 4 would pass over the newer key in silence, and search with the wrong rotary base.
     rope, changes = dict(model.raw_config.get("rope_parameters") or {}), {}

@@ -31,7 +31,7 @@ class CheckpointJob(Job):
         shape, native = () if self.windows is None else tuple(self.windows.shape), settings.backend == "native"
         self.work = Work(plan.model, shape, EFFORTS[settings.effort], device, native, sizing=bool(settings.target_size))
         if settings.backend == "llm-awq" and not settings.loaded_file:
-            llm_awq.installation()
+            llm_awq.require_runnable(plan)
         if settings.target_size:
             checkpoint_sizes.budget(plan, plan.model.outline)  # refuses one that cannot be met
         self._check_windows = check_windows(plan.model)

@@ -4,6 +4,7 @@ They make a million objects, which every collection would go through.
 """
 
 import gc
+import os
 import runpy
 import sys
 from importlib import import_module
@@ -11,6 +12,8 @@ from pathlib import Path
 
 libraries, sys.argv = sys.argv[1].split(","), sys.argv[2:]
 sys.path[0] = str(Path(sys.argv[0]).parent)
+# AWQ's search makes and drops tensors of a gigabyte, and spends most of its time faulting in small pages.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 gc.disable()
 for library in libraries:
     import_module(library)
