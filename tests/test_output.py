@@ -135,7 +135,7 @@ def test_a_terminal_shows_at_once_that_wq_has_started(tmp_path):
     shown = os.read(ours, 2**16).decode()
     os.close(ours), os.close(theirs)
     assert done.returncode == 2
-    assert shown.index("Starting") < shown.index("wq: ")
+    assert shown.index("Starting") < shown.index("empty")
 
 
 def test_a_tensor_is_read_without_mapping_its_whole_file(tmp_path):
