@@ -15,6 +15,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 
 from measuring import SCRIPTS, WQ, absolute_if_local, complete_inputs, measure, peer_command, slug
@@ -28,6 +29,9 @@ class Feature:
     arguments: str  # of wq. For `eval` and `inspect`, the second word names an earlier feature's output
     peers: tuple[str, ...] = ()  # the first that takes the model is used
     inputs: dict = field(default_factory=dict)
+
+    def peer_job(self) -> tuple:
+        return self.arguments.split()[0], self.peers, self.inputs
 
 
 FEATURES = [
@@ -72,15 +76,27 @@ def wq_command(feature: Feature, args: argparse.Namespace) -> tuple[list, dict]:
     return [*WQ, command, args.model, "-o", output, *flags, *([] if command == "ptq" else data)], {"method": command}
 
 
-def time_peer(peers: tuple[str, ...], inputs: dict, limit: float, args: argparse.Namespace, known: dict) -> dict:
+def time_together(features: list[Feature], inputs: dict, args: argparse.Namespace) -> list[dict]:
+    """Features for which the peer does the same job, so that it runs once, after them."""
+    rows = []
+    for feature in features:
+        command, same = wq_command(feature, args)
+        log, limit = args.work / f"{slug(feature.arguments)}.log", args.limit if "--backend" in command else math.inf
+        rows.append({"feature": feature.arguments, "wq": measure(command, log, limit), "peer": {}})
+    if finished := [row for row in rows if "seconds" in row["wq"]]:
+        limit = min(args.limit, max(60, args.patience * max(row["wq"]["seconds"] for row in finished)))
+        peer = time_peer(feature.peers, inputs | same | feature.inputs, limit, args)
+        for row in finished:
+            row["peer"] = peer
+    return rows
+
+
+def time_peer(peers: tuple[str, ...], inputs: dict, limit: float, args: argparse.Namespace) -> dict:
     for peer in peers:
-        key = json.dumps([peer, inputs])
-        if key not in known or known[key].get("stopped_after", limit) < limit:
-            shutil.rmtree(output := args.work / slug(peer), ignore_errors=True)
-            name, command = peer_command(peer, inputs, output, args.environments)
-            known[key] = {"name": name, **measure(command, args.work / f"{output.name}.log", limit)}
-        if "error" not in known[key]:
-            return known[key]
+        shutil.rmtree(output := args.work / slug(peer), ignore_errors=True)
+        name, command = peer_command(peer, inputs, output, args.environments)
+        if "error" not in (measured := measure(command, args.work / f"{output.name}.log", limit)):
+            return {"name": name, **measured}
     return {}
 
 
@@ -113,19 +129,15 @@ def main() -> None:
 
     inputs = {key: getattr(args, key) for key in ("model", "calibration", "samples", "seq_len")}
     inputs = complete_inputs(inputs | {"method": None, "bits": 4, "group_size": None}, args.work)
-    known: dict[str, dict] = {}
     print("| wq | Seconds | Longest silence | Peer | Seconds |\n|---|---|---|---|---|")
-    for feature in (feature for feature in FEATURES if args.only.search(feature.arguments)):
-        command, same = wq_command(feature, args)
-        limit = args.limit if "--backend" in command else math.inf
-        ours, peer = measure(command, args.work / f"{slug(feature.arguments)}.log", limit), {}
-        if "seconds" in ours:
-            limit = min(args.limit, max(60, args.patience * ours["seconds"]))
-            peer = time_peer(feature.peers, inputs | same | feature.inputs, limit, args, known)
-        cells = f"`{feature.arguments}`", cell(ours), ours.get("longest_silence", ""), peer.get("name", ""), cell(peer)
-        print("|", " | ".join(map(str, cells)), "|", flush=True)
-        with (args.work / "results.jsonl").open("a") as results:
-            print(json.dumps({"feature": feature.arguments, "wq": ours, "peer": peer}), file=results)
+    chosen = (feature for feature in FEATURES if args.only.search(feature.arguments))
+    for _, features in groupby(chosen, Feature.peer_job):
+        for row in time_together(list(features), inputs, args):
+            ours, peer = row["wq"], row["peer"]
+            cells = f"`{row['feature']}`", cell(ours), ours.get("longest_silence", ""), peer.get("name", ""), cell(peer)
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
+            with (args.work / "results.jsonl").open("a") as results:
+                print(json.dumps(row), file=results)
 
 
 if __name__ == "__main__":
