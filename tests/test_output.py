@@ -14,6 +14,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from wq.cli import quantizing
 from wq.destination import Destination
 from wq.engine.walk import Walk
 from wq.jobs.checkpoint import CheckpointJob
@@ -103,7 +104,12 @@ def test_a_full_disk_is_exit_1_and_loses_no_work(wq, source, quick, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    ("owner", "step", "line"), [(Walk, "quantize_block", "Quantizing: "), (CheckpointJob, "__init__", "Working: ")]
+    ("owner", "step", "line"),
+    [
+        (quantizing, "heavy_imports", "Working: "),
+        (CheckpointJob, "__init__", "Working: "),
+        (Walk, "quantize_block", "Quantizing: "),
+    ],
 )
 def test_a_long_step_is_not_silent(wq, source, quick, monkeypatch, owner, step, line):
     lines, original = queue.SimpleQueue(), getattr(owner, step)

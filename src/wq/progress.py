@@ -42,7 +42,7 @@ _started = threading.Event()
 
 
 def start_beating() -> None:
-    """Not before the imports are done, so that a refusal which follows them at once is the only line."""
+    """The first line is held back for the imports, so that a refusal which follows them at once is the only one."""
     _started.set()
 
 
@@ -57,7 +57,7 @@ def heartbeat() -> Iterator[None]:
     ended, whole = threading.Event(), _Phase("Working", 1)
 
     def beat() -> None:
-        _started.wait()
+        _started.wait(SECONDS_BETWEEN_LINES)  # from a cold disk, the imports alone take several times as long
         while not ended.wait(SECONDS_BETWEEN_LINES):
             console.print(str([whole, *_phases][-1]))
 
