@@ -18,7 +18,8 @@ from transformers import AutoModelForCausalLM
 
 from wq.evaluate.stock import DecodedWeights
 from wq.formats.llm_awq import LlmAwqFormat
-from wq.scheme import Quantized, Scheme
+from wq.quantized import Quantized
+from wq.scheme import Scheme
 from wq.source.model import Model
 from wq.source.repository import open_repository
 

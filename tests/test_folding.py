@@ -13,7 +13,8 @@ from wq.engine.grids import IntegerGrid
 from wq.engine.sensitivity import Sensitivity
 from wq.engine.walk import Walk
 from wq.machine import Arithmetic
-from wq.scheme import Quantized, Scheme
+from wq.quantized import Quantized
+from wq.scheme import Scheme
 from wq.source.model import Model
 from wq.source.repository import open_repository
 from wq.source.runner import Runner

@@ -14,6 +14,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from wq import children
 from wq.cli import quantizing
 from wq.destination import Destination
 from wq.engine.walk import Walk
@@ -153,3 +154,20 @@ def test_a_tensor_is_read_without_mapping_its_whole_file(tmp_path):
     before = psutil.Process().memory_info().vms
     held = [files.read("small") for _ in range(50)]
     assert psutil.Process().memory_info().vms - before < len(held) * path.stat().st_size / 4
+
+
+def test_libraries_add_nothing_to_a_refusal_as_the_process_ends(wq_process, source):
+    result = wq_process("gptq", source(), "--group-size", 96).refused("96")
+    assert result.err.splitlines()[-1].startswith("wq: ")
+
+
+def test_a_childs_log_ends_with_why_it_failed(tmp_path):
+    (script := tmp_path / "fail.py").write_text("raise SystemExit('the reason')")
+    finished = children.run("child", children.python_script(script, ["transformers.modeling_utils"]), check=False)
+    assert (finished.code, finished.log.splitlines()[-1]) == (1, "the reason")
+
+
+@pytest.mark.parametrize(("arguments", "code"), [(["--help"], 0), (["gptq", "smollm2", "--effort", "x"], 2)])
+def test_help_and_a_refused_recipe_do_not_wait_for_torch(arguments, code):
+    check = f"import sys; from wq.cli import main; assert main({arguments}) == {code} and 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", check], check=True)

@@ -132,10 +132,18 @@ class Payload:
         return Path.touch, (Path("ran"),)
 
 
-def test_pickled_code_is_not_run(refused, source, quick):
+@pytest.mark.parametrize("zipped", [True, False])
+def test_pickled_code_is_not_run(refused, source, quick, zipped):
     shutil.copytree(source(), "model", ignore=shutil.ignore_patterns("*.safetensors"))
-    torch.save({"weight": Payload()}, "model/pytorch_model.bin")
+    torch.save({"weight": Payload()}, "model/pytorch_model.bin", _use_new_zipfile_serialization=zipped)
     refused(["model", *quick], "pickled code")
+
+
+@pytest.mark.parametrize("kept", [0, 10, 500, -1])
+def test_an_old_pickle_that_is_cut_short(refused, quick, kept):
+    file = tiny.save_pickled(tiny.build(), Path("model"), _use_new_zipfile_serialization=False) / "pytorch_model.bin"
+    file.write_bytes(file.read_bytes()[:kept])
+    refused(["model", *quick], "cut short")
 
 
 def test_nan_weight_names_the_layer(wq, quick, tmp_path):

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,7 +11,6 @@ from torch import Tensor
 from wq.machine import Arithmetic
 from wq.ranks import Ranks
 
-T = TypeVar("T")
 MOST_WORKERS = 4  # more would wait for Python's lock
 NARROW_BELOW = 2**25  # entries in a block's H matrices, of which each worker has its own
 
@@ -32,7 +30,7 @@ class Crew:
         shared = arithmetic.device.type == "cpu" and entries < NARROW_BELOW and size > 1
         self._workers = [_worker(number, threads // size) for number in range(size)] if shared else []
 
-    def each(self, work: Callable[[T], object], items: Sequence[T]) -> None:
+    def each[T](self, work: Callable[[T], object], items: Sequence[T]) -> None:
         """An item's position decides its thread, so sums come out the same each time, and greenlets stay at home."""
 
         def run(item: T) -> None:

@@ -9,6 +9,7 @@ from wq import runtimes
 from wq.architectures import IN_EXPERT
 from wq.errors import Refused
 from wq.source.artifact import Artifact, locate, stored_size
+lazy from wq.gguf_file.header import FLOAT_TYPES, parse_header
 
 Entry = dict[str, Any]  # type, weights, bytes, quantized
 
@@ -40,8 +41,6 @@ def _bits(entries: list[Entry]) -> float | None:
 
 
 def _gguf(artifact: Artifact) -> tuple[dict[str, Any], dict[str, Entry]]:
-    from wq.gguf_file.header import FLOAT_TYPES, parse_header
-
     with artifact.open(str(artifact.gguf)) as (file, size):
         header = parse_header(file, artifact.name, size)
     tensors = {

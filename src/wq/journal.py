@@ -44,7 +44,7 @@ class Journal:
                 if not self._is_intact(entry["results"]):
                     break
                 states.append(entry["state"])
-        except (OSError, ValueError):
+        except OSError, ValueError:
             pass
         return [steps for steps, state in list(enumerate(states, 1))[-2:] if self._is_intact(state)]
 

@@ -1,7 +1,6 @@
 """llm-awq's two kinds of file, a search result and raw packed weights, and whether they fit a model."""
 
 import pickle
-import zipfile
 from pathlib import Path
 
 import torch
@@ -33,7 +32,7 @@ def group_size_in(settings: Packed, model: Model) -> int | None:
 
 def read_search(file: Path) -> tuple[Scales, Clips]:
     try:
-        search = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+        search = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
         raise Refused(f"{file.name} is damaged, or holds more than tensors: {first_line(error)}") from error
     if not isinstance(search, dict) or search.keys() != {"scale", "clip"}:

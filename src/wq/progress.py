@@ -6,11 +6,12 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import TypeVar
 
 from rich.console import Console
+lazy from rich.live import Live
+lazy from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+lazy from rich.spinner import Spinner
 
-T = TypeVar("T")
 SECONDS_BETWEEN_LINES = 5
 
 # Without markup, a path or a layer name that holds brackets is printed as it is.
@@ -77,9 +78,6 @@ def spinner(description: str) -> AbstractContextManager[object]:
     if not console.is_terminal:
         return nullcontext()
 
-    from rich.live import Live
-    from rich.spinner import Spinner
-
     # Libraries that are imported meanwhile keep the streams that they see.
     return Live(
         Spinner("dots", description), console=console, transient=True, redirect_stdout=False, redirect_stderr=False
@@ -98,8 +96,6 @@ def bar(description: str, total: float) -> Iterator[Callable[[float], None]]:
             _phases.remove(phase)
         return
 
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
-
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -113,7 +109,7 @@ def bar(description: str, total: float) -> Iterator[Callable[[float], None]]:
         display.update(task, completed=total)
 
 
-def track(items: Collection[T], description: str) -> Iterator[T]:
+def track[T](items: Collection[T], description: str) -> Iterator[T]:
     with bar(description, len(items)) as report:
         for done, item in enumerate(items, 1):
             yield item

@@ -25,7 +25,7 @@ class Ranks:
     groups: dict[str, Any] = field(default_factory=dict)  # by the type of a tensor's device
 
     @classmethod
-    def current(cls) -> "Ranks":
+    def current(cls) -> Ranks:
         return _joined.get()
 
     @property

@@ -27,7 +27,7 @@ def read_record(artifact: Path) -> Record | None:
     """None if wq did not make the artifact."""
     try:
         record = json.loads(record_path(artifact).read_bytes())
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return None
     return record if isinstance(record, dict) and "inputs_sha256" in record else None
 

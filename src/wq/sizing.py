@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,11 +15,9 @@ from wq.machine import fast_arithmetic
 from wq.source.model import Model
 from wq.source.runner import Runner
 
-K = TypeVar("K", bound=Hashable)
-
 
 @dataclass(frozen=True)
-class Unit(Generic[K]):
+class Unit[K: Hashable]:
     """Modules that the runtime needs in one type."""
 
     modules: Sequence[str]
@@ -29,7 +26,7 @@ class Unit(Generic[K]):
 
 
 @dataclass(frozen=True)
-class Budget(Generic[K]):
+class Budget[K: Hashable]:
     units: Sequence[Unit[K]]
     fixed: int  # bytes that no choice changes
     target: int

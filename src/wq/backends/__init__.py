@@ -9,7 +9,7 @@ from typing import Any, Protocol, cast
 from torch import Tensor
 
 from wq.plan import Plan
-from wq.scheme import Quantized
+from wq.quantized import Quantized
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Piece:
     config: dict[str, Any] = field(default_factory=dict)  # changes to `quantization_config`
 
     @classmethod
-    def of(cls, plan: Plan, layers: Mapping[str, Quantized], dense: Mapping[str, Tensor] = {}) -> "Piece":
+    def of(cls, plan: Plan, layers: Mapping[str, Quantized], dense: Mapping[str, Tensor] = {}) -> Piece:
         """`dense` holds other tensors that have changed, laid out as the skeleton has them."""
         piece = cls()
         for name, tensor in dense.items():

@@ -12,7 +12,7 @@ from wq.errors import Refused
 from wq.formats.llm_awq import unpack
 from wq.llm_awq_files import read_search
 from wq.plan import Plan
-from wq.scheme import Quantized
+from wq.quantized import Quantized
 from wq.source.tensors import TensorFiles
 
 SMALLEST_RANGE = 1e-5  # llm-awq's

@@ -9,6 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+lazy import datasets
+lazy import pyarrow
+lazy import pyarrow.parquet
+
 from wq.errors import Failed, Refused, first_line
 from wq.hashing import hash_file
 from wq.recipe import looks_like_path
@@ -156,9 +160,6 @@ def _csv_rows(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    import pyarrow
-    import pyarrow.parquet
-
     try:
         rows = pyarrow.parquet.read_table(path).to_pylist()
     except pyarrow.ArrowException as error:
@@ -211,8 +212,6 @@ def _chat(place: str, messages: Any) -> Document:
 
 
 def _stream(data: HubData, held_out: bool, characters: int) -> list[Document]:
-    import datasets
-
     split = data.split or ("test" if held_out else "train")
     files = {split: data.files[split]} if data.files else None
     try:

@@ -1,4 +1,4 @@
-"""The command line. Heavy libraries are imported inside the commands, so that help and refusals are quick."""
+"""The command line. Heavy libraries are imported lazily, so that help and refusals are quick."""
 
 import os
 import signal

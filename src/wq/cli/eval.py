@@ -2,16 +2,16 @@ from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import ByteSize, TypeAdapter
 from typer import Argument, Option
+lazy from pydantic import ByteSize, TypeAdapter
 
 from wq.cli import options as shared
 from wq.cli.output import heavy_imports, print_json, print_table, quiet_libraries, require_writable
 from wq.errors import Refused
-from wq.evaluate.comparison import run_comparison
-from wq.evaluate.gates import Gates
-from wq.evaluate.request import Request
-from wq.evaluate.tables import case_title, models, parting, tables
+lazy from wq.evaluate.comparison import run_comparison
+lazy from wq.evaluate.gates import Gates
+lazy from wq.evaluate.request import Request
+lazy from wq.evaluate.tables import case_title, models, parting, tables
 
 Many = list[str] | None
 

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from wq.cli import options as shared
 from wq.cli.output import print_json, print_table
+lazy from wq.inspection import inspect
 
 
 def command(
@@ -19,8 +20,6 @@ def command(
     \b
     wq inspect SmolLM2-135M-Instruct-Q4_K_M.gguf
     """
-    from wq.inspection import inspect
-
     found = inspect(artifact)
     if json:
         print_json(found)

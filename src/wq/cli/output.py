@@ -1,5 +1,6 @@
 """Keeps stdout for the result and stderr for wq's own words."""
 
+import atexit
 import gc
 import json
 import logging
@@ -61,6 +62,8 @@ def without_collection() -> Iterator[None]:
 def heavy_imports() -> Iterator[None]:
     with without_collection(), progress.spinner("Starting"):
         yield
+    # Triton reports the objects that were frozen as leaks, in 30 lines, after wq's last word.
+    atexit.register(lambda: os.dup2(os.open(os.devnull, os.O_WRONLY), 2))
     progress.start_beating()
 
 

@@ -5,6 +5,8 @@ from typer import Option
 
 from wq.cli import options as shared
 from wq.cli.output import heavy_imports, print_json, print_table, quiet_libraries, require_writable
+lazy from wq.evaluate.plots import save_heatmap
+lazy from wq.recipe import Options, load_recipe
 
 
 def command(
@@ -27,8 +29,6 @@ def command(
     \b
     wq sim smollm2 --bits 3 --bits 4 --protect-ratio 0 --protect-ratio 0.05 --samples 16 --heatmap layers.png
     """
-    from wq.recipe import Options, load_recipe
-
     require_writable(heatmap, (".png", ".svg"))
     flags = {"calibration": calibration, "samples": samples, "seq_len": seq_len, "revision": revision}
     recipe = load_recipe(source, "sim", flags)
@@ -39,8 +39,6 @@ def command(
         options = Options(trust_remote_code=trust_remote_code, device=device, threads=threads)
         result = simulate(recipe, options, bits or [3, 4, 8], group_size or [32, 128], protect_ratio or [0])
         if heatmap:
-            from wq.evaluate.plots import save_heatmap
-
             save_heatmap(result["layers"], heatmap)
     if json:
         print_json(result)

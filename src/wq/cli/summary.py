@@ -4,13 +4,12 @@ import re
 import shlex
 from collections import Counter
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich.filesize import decimal
 
-if TYPE_CHECKING:
-    from wq.pipeline import Outcome
-    from wq.recipe import Section
+lazy from wq.pipeline import Outcome
+lazy from wq.recipe import Section
 
 LOADING_LINES = {
     "transformers": 'transformers.AutoModelForCausalLM.from_pretrained({python}, device_map="auto")',
@@ -22,7 +21,7 @@ LOADING_LINES = {
 }
 
 
-def loading_line(outcome: "Outcome", settings: "Section") -> str:
+def loading_line(outcome: Outcome, settings: Section) -> str:
     """For the runtime that was asked for, or else the stock loader."""
     path = str(outcome.path)
     if settings.wants_modelfile:
@@ -33,7 +32,7 @@ def loading_line(outcome: "Outcome", settings: "Section") -> str:
     return LOADING_LINES[outcome.record["loader"]].format(python=repr(path), shell=shlex.quote(path))
 
 
-def summary(outcome: "Outcome", settings: "Section") -> str:
+def summary(outcome: Outcome, settings: Section) -> str:
     record = outcome.record
     weights, check = record["weights"], record["check"]
     yardstick = "llama.cpp's own rounding" if record["format"] == "gguf" else "plain rounding"

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,6 @@ from wq.ranks import ALONE
 from wq.source.activations import Stream
 from wq.source.runner import Runner
 
-K = TypeVar("K", bound=Hashable)
 WINDOWS = 16
 SAMPLED_ROWS = 48
 
@@ -28,7 +27,7 @@ class Choice(NamedTuple):
     kl: float
 
 
-def allocate(units: Sequence[Mapping[K, Choice]], budget: int) -> list[K]:
+def allocate[K: Hashable](units: Sequence[Mapping[K, Choice]], budget: int) -> list[K]:
     """One choice for each unit. From the smallest, takes the step that gains most for each byte, until none fits."""
     chosen = [min(unit, key=unit.__getitem__) for unit in units]
     left = budget - sum(unit[key].size for unit, key in zip(units, chosen, strict=True))
@@ -47,7 +46,7 @@ def allocate(units: Sequence[Mapping[K, Choice]], budget: int) -> list[K]:
         chosen[position] = key
 
 
-def estimate_kl(
+def estimate_kl[K: Hashable](
     runner: Runner, windows: Tensor, grids: Mapping[str, Mapping[K, Grid]], folder: Path
 ) -> dict[str, dict[K, float]]:
     """By module and grid: the KL that quantizing it alone would cause, from solving a sample of its rows."""
@@ -101,7 +100,7 @@ def _sample(shares: Tensor) -> Tensor:
     return torch.searchsorted(ends, (torch.arange(SAMPLED_ROWS) + 0.5) / SAMPLED_ROWS * ends[-1])
 
 
-def _losses(weight: Tensor, hessian: Tensor | float, grids: Mapping[K, Grid]) -> list[tuple[K, float]]:
+def _losses[K: Hashable](weight: Tensor, hessian: Tensor | float, grids: Mapping[K, Grid]) -> list[tuple[K, float]]:
     """The mean of e H eᵀ over the rows. A number as H stands for that multiple of the identity."""
     if isinstance(hessian, Tensor) and not hessian.diagonal().any():
         hessian = 0.0

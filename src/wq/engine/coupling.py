@@ -8,8 +8,8 @@ from torch import Tensor
 
 from wq.engine.grids import Grid
 from wq.engine.solver import Factor, factorize, solve
+from wq.quantized import Quantized
 from wq.ranks import Ranks
-from wq.scheme import Quantized
 
 ROW_BLOCKS = 16
 FEWEST_ROWS = 16

@@ -12,7 +12,7 @@ from wq.architectures import IN_EXPERT
 from wq.engine.grids import storable
 from wq.engine.solver import divide, factorize
 from wq.engine.stages import Stage, watching
-from wq.scheme import Quantized
+from wq.quantized import Quantized
 
 SCALE_RANGE = (0.25, 8.0)  # times the median
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from wq.engine.sweep import LANES
-from wq.scheme import PER_ROW, Quantized, Scheme
+from wq.quantized import Quantized
+from wq.scheme import PER_ROW, Scheme
 
 SMALLEST_SCALE = 2.0**-24  # of float16
 LARGEST_SCALE = 65280.0  # that both float16 and bfloat16 hold

@@ -18,7 +18,7 @@ class StageInput(NamedTuple):
     x: Tensor
     residual: Tensor | None
 
-    def residual_gap(self, other: "StageInput") -> Tensor | None:
+    def residual_gap(self, other: StageInput) -> Tensor | None:
         return None if self.residual is None or other.residual is None else self.residual - other.residual
 
 

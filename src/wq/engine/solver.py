@@ -11,7 +11,8 @@ from torch import Tensor
 from wq.engine.grids import Grid
 from wq.engine.sweep import LANES, Swept, sweep_tile
 from wq.machine import add_product, linear
-from wq.scheme import Quantized
+from wq.quantized import Quantized
+lazy from wq.engine import sweep_triton
 
 TILE = 128  # columns per sweep; its cost for each weight grows with this
 PANEL = 256  # columns that take the errors of all earlier ones in one product
@@ -142,8 +143,6 @@ def solve_without_data(weight: Tensor, grid: Grid) -> Quantized:
 def _kernel(device_type: str) -> Callable[..., Swept]:
     """Any other device lends its tiles to the CPU."""
     if device_type == "cuda" and find_spec("triton"):
-        from wq.engine import sweep_triton
-
         return sweep_triton.sweep_tile
     return sweep_tile
 

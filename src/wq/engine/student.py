@@ -16,8 +16,8 @@ from wq.engine.solver import MEDIAN_DAMPING, Factor, damp, factorize
 from wq.engine.stages import Stage
 from wq.engine.statistics import Statistics
 from wq.errors import Refused
+from wq.quantized import Quantized
 from wq.ranks import Ranks
-from wq.scheme import Quantized
 from wq.source.checkpoint import Weights
 
 

@@ -20,7 +20,7 @@ class Swept(NamedTuple):
     errors: Tensor  # [rows, columns]: the weight less its quantized value
 
     @classmethod
-    def empty(cls, rows: int, lanes: int, columns: int, device: torch.device | None = None) -> "Swept":
+    def empty(cls, rows: int, lanes: int, columns: int, device: torch.device | None = None) -> Swept:
         shapes = ((lanes, torch.float32), (1, torch.long), (columns, torch.uint8), (columns, torch.float32))
         return cls(*(torch.empty(rows, width, dtype=dtype, device=device) for width, dtype in shapes))
 

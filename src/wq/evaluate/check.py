@@ -69,7 +69,7 @@ def check_checkpoint(
             LOAD_WHOLE_BELOW, memory.available(torch.device("cpu")) // 8
         ):
             wrong = decoded.load_whole(loader)
-    except (OSError, MemoryError):
+    except OSError, MemoryError:
         raise
     except Exception as error:
         raise GateFailed(f"the stock loader rejects the artifact: {first_line(error)}") from error

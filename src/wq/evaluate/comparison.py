@@ -7,6 +7,9 @@ from typing import Any
 from wq.errors import Failed, GateFailed, Refused
 from wq.evaluate.gates import Gates
 from wq.evaluate.request import Request
+lazy from wq.evaluate.artifacts import Evaluation
+lazy from wq.evaluate.endpoint import Endpoint
+lazy from wq.evaluate.report import write_report
 
 Server = tuple[str, str | None, float, Sequence[int]]  # URL, model, timeout, concurrencies
 
@@ -17,12 +20,8 @@ def run_comparison(
     """What could be measured is returned even when something failed."""
     result: dict[str, Any] = {"artifacts": [], "notes": []}
     if server:
-        from wq.evaluate.endpoint import Endpoint
-
         result["endpoint"] = Endpoint(*server[:3]).measure(server[3], request.repeats)
     if request.artifacts:
-        from wq.evaluate.artifacts import Evaluation
-
         result |= Evaluation(request).run()
     errors = [entry for entry in result["artifacts"] if "error" in entry]
     named = (
@@ -30,8 +29,6 @@ def run_comparison(
     )
     result["failures"] = [*named, *gates.misses(result)]
     if report:
-        from wq.evaluate.report import write_report
-
         write_report(result, report)
     if not result["failures"]:
         return result, None

@@ -29,7 +29,7 @@ class Workload:
     new_tokens: int = NEW_TOKENS
 
     @classmethod
-    def fitting(cls, model: Model, batch_sizes: Sequence[int], repeats: int) -> "Workload":
+    def fitting(cls, model: Model, batch_sizes: Sequence[int], repeats: int) -> Workload:
         return cls(sorted(set(batch_sizes)), repeats, min(PROMPT_TOKENS, (model.context_length or 2**20) // 2))
 
 

@@ -55,7 +55,7 @@ class Reference:
                     file.write(_encode(part).cpu().numpy().tobytes())
 
     @classmethod
-    def of_gguf(cls, llama: LlamaCpp, source: GgufFile, path: Path) -> "Reference":
+    def of_gguf(cls, llama: LlamaCpp, source: GgufFile, path: Path) -> Reference:
         text = path.with_suffix(".txt")
         text.write_text("".join(map(str, read_corpus("builtin", True, 0).documents)), encoding="utf-8")
         length = min(WINDOW_LENGTH, source.header.context_length or WINDOW_LENGTH)

@@ -47,7 +47,7 @@ def require_related(name: str, found: Tensor, original: Tensor, bits: float) -> 
 class ProbedRunner(Runner):
     """Also gives each block a few tokens as the source has them there, and keeps its outputs."""
 
-    def __init__(self, runner: Runner, ids: Tensor, source: "ProbedRunner | None" = None) -> None:
+    def __init__(self, runner: Runner, ids: Tensor, source: ProbedRunner | None = None) -> None:
         super().__init__(runner.skeleton, runner.weights, runner.arithmetic)
         self._source = source or self
         self._probe: Batch = source._probe if source else next(self.embed([ids[:1, :PROBE_TOKENS]]))

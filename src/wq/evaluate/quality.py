@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,7 +11,6 @@ from torch import Tensor
 from wq import memory, progress
 from wq.source.runner import Runner
 
-T = TypeVar("T")
 TOKENS_PER_ROUND = 16384  # bounds the activations; the weights are read again for each round
 HEAD_CALL_TOKENS = 128
 CALLS_PER_REPORT = 8
@@ -28,8 +26,8 @@ class Quality:
     loss: Tensor
     source_loss: Tensor
 
-    def split(self, windows: list[int]) -> list["Quality"]:
-        return list(map(Quality, *(values.split(windows) for values in vars(self).values())))
+    def split(self, windows: list[int]) -> list[Quality]:
+        return list(map(Quality, *(values.split(windows) for values in vars(self).values()), strict=True))
 
     def summary(self) -> dict[str, float]:
         kl = self.kl.double()
@@ -75,7 +73,7 @@ def compare(
         nonlocal done
         report(done := done + amount)
 
-    def of_each(work: Callable[[Runner], T]) -> dict[Runner, T]:
+    def of_each[T](work: Callable[[Runner], T]) -> dict[Runner, T]:
         results = {source: work(source)}
         for index, runner in list(sound.items()):
             try:

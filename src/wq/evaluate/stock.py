@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.quantizers.auto import AutoQuantizationConfig, get_hf_quantizer
+lazy from gptqmodel import GPTQModel
 
 from wq.architectures import PLAIN_LAYERS
 from wq.errors import Refused
@@ -58,8 +59,6 @@ class DecodedWeights:
         """Loads the checkpoint as a user would. Returns the tensors that the loader found missing or misshapen."""
         folder, trust = str(self.model.repository.folder), self.model.trust_remote_code
         if loader.startswith("gptqmodel"):
-            from gptqmodel import GPTQModel
-
             GPTQModel.load(folder, device="cpu", backend="torch", trust_remote_code=trust)
             return []
         if loader == "transformers-cuda" and not torch.cuda.is_available():

@@ -9,6 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+lazy import lm_eval
+lazy from lm_eval.models.huggingface import HFLM
+lazy from lm_eval.tasks import TaskManager
 
 from wq import progress
 from wq.calibration.documents import PROMPT_COLUMNS, read_rows
@@ -121,8 +124,6 @@ def harness_tasks(names: Sequence[str]) -> Any:
     """Names of its tasks, or their YAML files."""
     if not find_spec("lm_eval"):
         raise Refused("--harness needs lm-evaluation-harness: install wq with its `harness` extra")
-    from lm_eval.tasks import TaskManager
-
     manager = TaskManager(include_defaults=not all(Path(name).is_file() for name in names))
     if unknown := next((name for name in names if not Path(name).is_file() and name not in manager.all_tasks), None):
         raise Refused(f"lm-evaluation-harness has no task {unknown}")
@@ -132,9 +133,6 @@ def harness_tasks(names: Sequence[str]) -> Any:
 def run_harness(
     network: Any, baseline: Model, manager: Any, names: Sequence[str], limit: int | None
 ) -> dict[str, Answers]:
-    import lm_eval
-    from lm_eval.models.huggingface import HFLM
-
     progress.say(f"Running {', '.join(names)}")
     results = lm_eval.simple_evaluate(
         HFLM(network, tokenizer=baseline.tokenizer),

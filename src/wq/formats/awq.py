@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+lazy from gptqmodel.quantization.awq.utils.packing_utils import dequantize_gemm
 
 from wq.formats.base import Format, StoredLayer
 from wq.formats.bits import pack_rows
-from wq.scheme import Quantized, Scheme
+from wq.quantized import Quantized
+from wq.scheme import Scheme
 
 NIBBLE_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 
@@ -40,8 +42,6 @@ class AwqFormat(Format):
         }
 
     def decode(self, layer: StoredLayer) -> Tensor:
-        from gptqmodel.quantization.awq.utils.packing_utils import dequantize_gemm
-
         qweight, qzeros, scales = (layer.tensors[part] for part in ("qweight", "qzeros", "scales"))
         return dequantize_gemm(qweight, qzeros, scales.float(), layer.config.bits, len(qweight) // len(scales)).T
 

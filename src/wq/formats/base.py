@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from wq.scheme import Quantized, Scheme
+from wq.quantized import Quantized
+from wq.scheme import Scheme
 
 
 class StoredLayer(NamedTuple):

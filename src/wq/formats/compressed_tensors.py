@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+lazy from compressed_tensors.compressors import BaseCompressor
 
 from wq.architectures import IN_EXPERT
 from wq.formats.base import Format, StoredLayer
 from wq.formats.bits import pack_rows
-from wq.scheme import PER_ROW, Quantized, Scheme
+from wq.quantized import Quantized
+from wq.scheme import PER_ROW, Scheme
 
 ALL_EXPERTS = r"re:.*\.experts\.\d+\.\w+$"
 
@@ -57,8 +59,6 @@ class CompressedTensorsFormat(Format):
         }
 
     def decode(self, layer: StoredLayer) -> Tensor:
-        from compressed_tensors.compressors import BaseCompressor
-
         scheme = layer.module.quantization_scheme
         compressor = BaseCompressor.get_value_from_registry(getattr(scheme.format, "value", scheme.format))
         tensors = layer.tensors | {"weight_scale": layer.tensors["weight_scale"].float()}

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+lazy from gptqmodel.utils.model import convert_gptq_v1_to_v2_format_module
 
 from wq.formats.base import Format, StoredLayer
 from wq.formats.bits import pack_rows
-from wq.scheme import PER_ROW, Quantized, Scheme
+from wq.quantized import Quantized
+from wq.scheme import PER_ROW, Scheme
 
 # Where transformers' loader looks for decoder blocks unless it is told.
 KNOWN_BLOCKS = (
@@ -66,8 +68,6 @@ class GptqFormat(Format):
         return config
 
     def decode(self, layer: StoredLayer) -> Tensor:
-        from gptqmodel.utils.model import convert_gptq_v1_to_v2_format_module
-
         module, tensors = copy.deepcopy(layer.module), layer.tensors
         own = {
             "scales": tensors["scales"].float(),

@@ -9,7 +9,8 @@ from torch import Tensor
 from wq.formats.awq import AwqFormat
 from wq.formats.base import StoredLayer
 from wq.formats.bits import pack_rows
-from wq.scheme import Quantized, Scheme
+from wq.quantized import Quantized
+from wq.scheme import Scheme
 
 # A weight as [rows / 4, 4, columns / 64, 2, 4, 4, 2], and the order in which the file runs through those axes.
 FILE_ORDER = (0, 2, 1, 3, 5, 6, 4)

@@ -6,9 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+lazy from torchao import quantization as ao
+lazy from torchao.prototype.safetensors.safetensors_support import unflatten_tensor_state_dict
+lazy from torchao.quantization.quantize_.workflows import Int4ChooseQParamsAlgorithm, Int4PackingFormat
+lazy from transformers import TorchAoConfig
 
 from wq.formats.base import Format, StoredLayer
-from wq.scheme import PER_ROW, Quantized, Scheme
+from wq.quantized import Quantized
+from wq.scheme import PER_ROW, Scheme
 
 
 class TorchAoFormat(Format):
@@ -21,8 +26,6 @@ class TorchAoFormat(Format):
         raise NotImplementedError("only TorchAO makes its tensors")
 
     def config(self, schemes: Mapping[str, Scheme], untouched: Sequence[str], ignored: Sequence[str]) -> dict[str, Any]:
-        from transformers import TorchAoConfig
-
         (scheme,) = set(schemes.values())
         return json.loads(json.dumps(TorchAoConfig(torchao_config(scheme), list(untouched)).to_dict()))
 
@@ -30,8 +33,6 @@ class TorchAoFormat(Format):
         return descriptions | {"tensor_names": json.dumps(list(descriptions))}
 
     def decode(self, layer: StoredLayer) -> Tensor:
-        from torchao.prototype.safetensors.safetensors_support import unflatten_tensor_state_dict
-
         name = f"{layer.name}.weight"
         tensors = {f"{layer.name}.{part}": tensor for part, tensor in layer.tensors.items()}
         weight = unflatten_tensor_state_dict(tensors, self.metadata({name: layer.metadata[name]}))[0][name]
@@ -43,8 +44,6 @@ class TorchAoFormat(Format):
 
 
 def torchao_config(scheme: Scheme) -> Any:
-    from torchao import quantization as ao
-
     per_row = scheme.group_size == PER_ROW
     if scheme.kind == "int8":
         granularity = ao.PerRow() if per_row else ao.PerGroup(scheme.group_size)
@@ -52,8 +51,6 @@ def torchao_config(scheme: Scheme) -> Any:
     if scheme.kind == "float8":
         return ao.Float8WeightOnlyConfig(set_inductor_config=False)
     if scheme.kind == "int4":
-        from torchao.quantization.quantize_.workflows import Int4ChooseQParamsAlgorithm, Int4PackingFormat
-
         return ao.Int4WeightOnlyConfig(
             group_size=scheme.group_size,
             set_inductor_config=False,

@@ -102,7 +102,7 @@ class GgufFile:
     def can_decode(self, name: str) -> bool:
         try:
             self.decode(name, slice(1))
-        except (KeyError, NotImplementedError):  # the `gguf` package lacks the type, or a decoder for it
+        except KeyError, NotImplementedError:  # the `gguf` package lacks the type, or a decoder for it
             return False
         return True
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from wq.scheme import Quantized
+from wq.quantized import Quantized
 
 
 class Blocks:

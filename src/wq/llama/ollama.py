@@ -37,7 +37,7 @@ def _go_template(model: Model) -> str | None:
         start, to_assistant, to_user, end = gaps("user", "assistant", "user")
         if gaps("user", "assistant", "user", "assistant", "user") != [start, *[to_assistant, to_user] * 2, end]:
             return None
-    except (TemplateError, ValueError):
+    except TemplateError, ValueError:
         return None
     system = _try(lambda: gaps("system", "user"))
     before_system, after_system = system[:2] if len(system) == 3 else (start, "\n\n")

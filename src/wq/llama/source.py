@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+lazy import torch
+lazy from torch.backends.cpu import get_cpu_capability
 
 from wq import children, progress
 from wq.errors import Refused
@@ -32,9 +34,6 @@ def source_tree() -> Path:
 
 def built_programs(names: Sequence[str], threads: int) -> Path | None:
     """None if there is no build and nothing to make one with."""
-    import torch
-    from torch.backends.cpu import get_cpu_capability
-
     cuda = bool(shutil.which("nvcc")) and torch.cuda.is_available()
     # The build is for this processor, and a home folder may be shared between machines.
     name = f"bin-{os.uname().machine}-{get_cpu_capability().lower()}{'-cuda' if cuda else ''}"

@@ -17,7 +17,7 @@ class Stream:
         self.windows = windows  # their numbers
         self._batch, self._path, self._kept = replace(batch, hidden=batch.hidden.to("meta")), path, kept
 
-    def twin(self, folder: Path) -> "Stream":
+    def twin(self, folder: Path) -> Stream:
         """For other values of the same shape, such as gradients."""
         return Stream(self._batch, self.windows, folder / self._path.name, 2)
 

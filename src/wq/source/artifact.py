@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+lazy from huggingface_hub import HfFileSystem
+
 from wq.errors import Refused
 from wq.record import RECORD_NAME, Record
 from wq.source.repository import Repository, hub_messages, open_repository
@@ -35,8 +37,6 @@ class Artifact:
             with path.open("rb") as file:
                 yield file, path.stat().st_size
             return
-        from huggingface_hub import HfFileSystem
-
         location = f"{self.repository.name}@{self.repository.commit}/{name}"
         with hub_messages(self.name), HfFileSystem().open(location, "rb", block_size=HUB_BLOCK_BYTES) as remote:
             yield remote, remote.size

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers.modeling_utils import str_to_torch_dtype
 
 from wq.errors import Refused, first_line
+from wq.source.pickles import load_unzipped
 
 Entries = Mapping[str, tuple[Sequence[int], int]]  # by key: a shape, and a size in bytes
 
@@ -32,14 +33,14 @@ class TensorFiles:
                 entries = self._read_entries(path)
             except pickle.UnpicklingError as error:
                 raise Refused(f"{path.name} holds more than tensors, and wq does not run pickled code") from error
-            except (SafetensorError, RuntimeError, EOFError, AttributeError) as error:
+            except (SafetensorError, RuntimeError, EOFError, AttributeError, ValueError, LookupError) as error:
                 raise Refused(f"{path.name} is damaged or cut short: {first_line(error)}") from error
             self._enter(entries)
             self._paths |= dict.fromkeys(entries, path)
             self.size += path.stat().st_size
 
     @classmethod
-    def described(cls, entries: Entries) -> "TensorFiles":
+    def described(cls, entries: Entries) -> TensorFiles:
         """Tensors that cannot be read."""
         files = cls([])
         files._enter(entries)
@@ -93,5 +94,5 @@ class TensorFiles:
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         # Files from before torch 1.6 can only be read whole, so the last one is kept.
         if path not in self._unmappable:
-            self._unmappable = {path: torch.load(path, map_location="cpu", weights_only=True)}
+            self._unmappable = {path: load_unzipped(path)}
         return self._unmappable[path]

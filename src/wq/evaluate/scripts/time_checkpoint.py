@@ -12,6 +12,9 @@ from typing import Any
 import psutil
 import torch
 import transformers
+lazy from gptqmodel import GPTQModel
+
+lazy from wq.source.skeleton import auto_class
 
 request = json.loads(sys.argv[1])
 device = torch.device(request["device"])
@@ -48,11 +51,7 @@ def phase(name: str) -> Iterator[None]:
 def load() -> Any:
     folder, trust = request["folder"], request["trust_remote_code"]
     if request["loader"] == "gptqmodel":
-        from gptqmodel import GPTQModel
-
         return GPTQModel.load(folder, device=str(device), trust_remote_code=trust).model
-    from wq.source.skeleton import auto_class
-
     loader = auto_class(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust))
     return loader.from_pretrained(folder, device_map=str(device), trust_remote_code=trust)
 
