@@ -39,7 +39,7 @@ def run_tool(tool: str, inputs: dict, args: argparse.Namespace) -> list[dict]:
     measured = measure(command, args.work / f"{label}.log")
     if args.method != "gguf" or "error" in measured:
         return [{"tool": name, "artifact": str(output), **measured}]
-    files = {kind: next(iter([*output.glob(f"{kind}.gguf"), *output.glob(f"*-{kind}.gguf")])) for kind in args.types}
+    files = {file.stem.rpartition("-")[2]: file for file in sorted(output.glob("*.gguf"))}  # by type, or target size
     return [{"tool": f"{name} {kind}", "artifact": str(file), **measured} for kind, file in files.items()]
 
 
