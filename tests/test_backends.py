@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM
 
 from wq.evaluate.stock import DecodedWeights
 from wq.formats.llm_awq import LlmAwqFormat
+from wq.llm_awq_files import read_search
 from wq.quantized import Quantized
 from wq.scheme import Scheme
 from wq.source.model import Model
@@ -237,3 +238,13 @@ def test_the_example_deployment_pipeline(wq, source, text, max_kl, code, release
     environment = os.environ | {"PATH": path, "MAX_KL": str(max_kl)}
     assert subprocess.run([script, "r.yaml", "my releases", "v1"], env=environment).returncode == code
     assert Path("my releases/current/wq.json").exists() == released
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_search_result_loads_in_both_of_torchs_layouts(tmp_path, zipped):
+    limits = torch.rand(4, 2, 1)
+    search = {"scale": [], "clip": [("model.layers.0.mlp.up_proj", limits)]}
+    torch.save(search, file := tmp_path / "search.pt", _use_new_zipfile_serialization=zipped)
+    ((name, found),) = read_search(file)[1]
+    assert name == "model.layers.0.mlp.up_proj"
+    assert torch.equal(found, limits)

@@ -3,13 +3,13 @@
 import pickle
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from wq.errors import Refused, first_line
 from wq.formats.llm_awq import padded_groups
 from wq.recipe import Packed
 from wq.source.model import Model
+from wq.source.pickles import load_pickle
 from wq.source.tensors import TensorFiles
 
 Scales = list[tuple[str, tuple[str, ...], Tensor]]  # producer, readers, [channels]
@@ -32,8 +32,8 @@ def group_size_in(settings: Packed, model: Model) -> int | None:
 
 def read_search(file: Path) -> tuple[Scales, Clips]:
     try:
-        search = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
+        search = load_pickle(file)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, AttributeError, ValueError, LookupError) as error:
         raise Refused(f"{file.name} is damaged, or holds more than tensors: {first_line(error)}") from error
     if not isinstance(search, dict) or search.keys() != {"scale", "clip"}:
         raise Refused(f"{file.name} is not a search result of llm-awq; for packed weights use --load-quant")

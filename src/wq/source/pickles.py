@@ -1,4 +1,4 @@
-"""Checkpoints in the layout from before torch 1.6, which many models on the Hub still have.
+"""Files that torch saved, also in the layout from before 1.6, which many models on the Hub still have.
 
 torch takes only its zip layout with `weights_only`, so the bytes are moved into one. Nothing is unpickled on the way.
 """
@@ -7,14 +7,19 @@ import tempfile
 from pathlib import Path
 from pickletools import genops
 from typing import Any, BinaryIO
-from zipfile import ZipFile
+from zipfile import ZipFile, is_zipfile
 
 import torch
-from torch import Tensor
 from torch.serialization import MAGIC_NUMBER, StorageType
 
 
-def load_unzipped(path: Path) -> dict[str, Tensor]:
+def load_pickle(path: Path) -> Any:
+    if is_zipfile(path):
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    return _load_unzipped(path)
+
+
+def _load_unzipped(path: Path) -> Any:
     """Such a file has five pickles: a magic number, a version, the system, the object and its storages' keys."""
     with path.open("rb") as file, tempfile.TemporaryFile() as zipped:
         if MAGIC_NUMBER not in _arguments(file):

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers.modeling_utils import str_to_torch_dtype
 
 from wq.errors import Refused, first_line
-from wq.source.pickles import load_unzipped
+from wq.source.pickles import load_pickle
 
 Entries = Mapping[str, tuple[Sequence[int], int]]  # by key: a shape, and a size in bytes
 
@@ -91,8 +91,8 @@ class TensorFiles:
 
     def _unpickle(self, path: Path) -> dict[str, Tensor]:
         if zipfile.is_zipfile(path):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            return load_pickle(path)
         # Files from before torch 1.6 can only be read whole, so the last one is kept.
         if path not in self._unmappable:
-            self._unmappable = {path: load_unzipped(path)}
+            self._unmappable = {path: load_pickle(path)}
         return self._unmappable[path]
