@@ -45,6 +45,15 @@ def test_the_plan_for_a_gguf(wq, wide, quick, request):
     assert plan["types"].items() <= weights["tensors_by_type"].items()
 
 
+def test_the_forecast_counts_each_further_gguf_types_statistics(wq, wide, quick):
+    one, two = (
+        wq("gguf", wide, "--type", "Q4_0", *more, *quick, "--device", "cpu", "--dry-run", "--json").ok().json
+        for more in ([], ["--type", "Q8_0"])
+    )
+    block, statistics = 6 * 256**2 * (4 + 1), 3 * 256**2 * 4  # weights and codes; H and the drift's halves
+    assert two["memory_bytes"] - one["memory_bytes"] == block + statistics
+
+
 def test_the_plan_in_words(wq, source, quick):
     words = wq("gptq", source(), *quick, "--dry-run").ok().out
     assert all(part in words for part in ("14 x 4 bits, group 128, symmetric", "lm_head", "memory", "disk", "roughly"))

@@ -42,7 +42,10 @@ class Work:
         if self.windows and self.native:
             moments = sum(4 * columns**2 for _, columns in stages)
             solving = max(20 * columns**2 + 18 * rows * columns for rows, columns in stages)
-            phases.append(block * (item + (item + 1) * self.students) + moments + solving)
+            # While one student is solved, each of the others holds its own H and both halves of its drift.
+            each = max(4 * columns * (columns + 2 * min(rows, columns)) for rows, columns in stages)
+            waiting = (self.students - 1) * each
+            phases.append(block * (item + (item + 1) * self.students) + moments + solving + waiting)
         elif self.windows:
             phases.append(2 * skeleton.parameter_count)
         return max(phases) + (LIBRARY_BYTES if self.device.type == "cpu" else 0)
