@@ -50,6 +50,17 @@ def test_a_write_that_the_kernel_fails_leaves_no_output(wq, source, quick):
     assert not Path("out").exists()
 
 
+def test_arrow_reserves_no_memory_of_its_own(wq, source, monkeypatch):
+    monkeypatch.delenv("ARROW_DEFAULT_MEMORY_POOL", raising=False)
+    arguments = ["ptq", str(source()), "--bits", "4", "--format", "gptq"]
+    script = f"""from wq.cli import main
+assert main({arguments}) == 0
+import pyarrow
+assert pyarrow.default_memory_pool().backend_name == "system"
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_types_that_need_importance_get_it_for_experts_that_saw_no_token(wq):
     model = tiny.build("mixtral", hidden_size=256, num_hidden_layers=1, num_local_experts=4, num_experts_per_tok=1)
     folder = tiny.save_sentencepiece(model, Path("mixtral"))

@@ -26,6 +26,8 @@ def quiet_libraries() -> Iterator[None]:
     """Libraries print banners and advice, some from native code. WQ_DEBUG=1 shows it all, on stderr."""
     # OpenMP's threads would otherwise spin for so long that a second job on the same cores slows both tenfold.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    # GPT-QModel imports Arrow, whose own allocator reserves a gigabyte at once, which counts under `ulimit -d`.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     debug = bool(os.environ.get("WQ_DEBUG"))
     if not debug:
         os.environ.setdefault("COMPRESSED_TENSORS_LOG_DISABLED", "true")
